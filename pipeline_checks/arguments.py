@@ -1,0 +1,37 @@
+"""Checks of users' arguments, with errors that say what to pass."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+def whole(name: str, value: Any, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; pass a whole number of at least {least}.")
+    if int(value) < least:
+        raise ValueError(f"{name} is {value}; pass a whole number of at least {least}.")
+    return int(value)
+
+
+def whole_or_none(name: str, value: Any, *, least: int = 1) -> int | None:
+    return None if value is None else whole(name, value, least=least)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; pass a number above 0.")
+    if not float(value) > 0:
+        raise ValueError(f"{name} is {value}; pass a number above 0.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        raise ValueError(f"{name} is {value!r}; pass one of {', '.join(map(repr, choices))}.")
+
+
+def function(name: str, value: Any, which: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a function that {which}.")

@@ -1,0 +1,147 @@
+"""What the rest of the library knows of a pipeline, whatever framework made it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A stage that would explain some faults, if they are observed."""
+
+    codes: tuple[str, ...]
+    at: int
+    cause: str
+    fix: str
+    proof: str = ""
+    """Where the structure proves `codes[0]` in training without reading: the message."""
+    shared: tuple[int, str] | None = None
+    """For a split: the reshuffling stage's identity, and which part of it this pipeline takes."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a pipeline tells of itself without being read. All of it may be unknown."""
+
+    stages: tuple[str, ...] = ()
+    suspects: tuple[Suspect, ...] = ()
+    length: int | None = None
+    """Batches in a pass, as claimed."""
+    finite: bool | None = None
+    size: int | None = None
+    """Samples that one pass should hold."""
+    batch_size: int | None = None
+    batched: bool | None = None
+    collated: bool = False
+    """Every tuple or list of arrays in a batch is a group of fields, not of samples."""
+    shuffled: bool | None = None
+    once: bool = False
+    """No stage can deliver a source row twice in a pass."""
+    resampled: bool = False
+    """Samples are drawn by weight on purpose, so a pass does not hold each once."""
+    random: bool = False
+    """Some stage is meant to change samples at random."""
+    permutes_batches: bool = False
+    """The training loop asks for the batches in a random order of its own."""
+    cached: bool = False
+    """Some stage keeps its first pass, so later passes are warm."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The arrays that a pipeline starts from."""
+
+    arrays: Any
+    unchanged: bool
+    """Whether the stages deliver them as they are."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Many consecutive batches, fetched at once and joined along the batch axis."""
+
+    joined: Any
+    sizes: np.ndarray
+
+
+class Loader:
+    """One pipeline object. The defaults suit any iterable; a framework overrides what it knows."""
+
+    loop = "restart"
+    native = False
+    """Reading blocks in code that no signal interrupts, so it must run on a thread of its own."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+
+    def open(self) -> Iterator[Any]:
+        """A new iterator over one pass."""
+        return iter(self.pipeline)
+
+    def close(self, iterator: Iterator[Any]) -> None:
+        """Release what `open` took, without ending a stream that the user owns."""
+        if iterator is not self.pipeline and hasattr(iterator, "close"):
+            iterator.close()
+
+    def before_training(self) -> None:
+        """Called once, before the first epoch."""
+
+    def begin_epoch(self) -> None:
+        """Called before each epoch."""
+
+    def end_epoch(self) -> None:
+        """Called after each epoch."""
+
+    @functools.cached_property
+    def structure(self) -> Structure:
+        try:
+            return self.describe()
+        except Exception:  # a framework's private parts moved: the diagnosis gets shorter
+            return Structure(length=self.length())
+
+    def describe(self) -> Structure:
+        return Structure(length=self.length())
+
+    def length(self) -> int | None:
+        """Batches in a pass as the pipeline claims, by public means only."""
+        try:
+            return len(self.pipeline)
+        except (TypeError, NotImplementedError, OverflowError):
+            return None
+
+    def origin(self) -> Origin | None:
+        return None
+
+    def save(self, iterator: Iterator[Any]) -> Any:
+        """The state from which `restore` goes on where `iterator` stands."""
+        for owner in (iterator, self.pipeline):
+            for method in ("get_state", "state_dict"):
+                if hasattr(owner, method):
+                    return getattr(owner, method)()
+        raise NotImplementedError(
+            f"{type(self.pipeline).__name__} has neither get_state() nor state_dict()"
+        )
+
+    def restore(self, state: Any) -> Iterator[Any]:
+        if hasattr(self.pipeline, "load_state_dict"):
+            self.pipeline.load_state_dict(state)
+            return self.open()
+        iterator: Any = self.open()
+        (getattr(iterator, "set_state", None) or iterator.load_state_dict)(state)
+        return iterator
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A framework's array, as the checks need it."""
+
+    shape: tuple[int | None, ...]
+    device: str
+    """`cpu:0`, `gpu:1`."""
+    values: Callable[[], Any]
+    """Gives a NumPy view or, for ragged and sparse data, a list with one entry per sample."""
