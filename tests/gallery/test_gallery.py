@@ -1,0 +1,46 @@
+"""Every gallery fault is real, the audit names it, and the audit is silent on its fix."""
+
+import pytest
+
+import pipeline_checks as pc
+from fixtures import without_hints
+from fixtures.gallery import CASES
+from pipeline_checks.findings import AUDIT_CODES
+
+FAULTS = {name: case for name, case in CASES.items() if case.fault}
+every_fault = pytest.mark.parametrize("case", FAULTS.values(), ids=FAULTS)
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def test_the_gallery_has_a_case_for_every_audit_code():
+    assert (len(CASES), len(FAULTS)) == (58, 50)
+    assert {case.fault for case in FAULTS.values()} == set(AUDIT_CODES)
+
+
+@every_fault
+def test_symptom_shows_on_the_broken_pipeline(case, tmp_path):
+    assert case.symptom(case.broken(tmp_path))
+
+
+@every_fault
+def test_symptom_is_gone_from_the_fix(case, tmp_path):
+    assert not case.symptom(case.fixed(tmp_path))
+
+
+@every_fault
+def test_audit_names_the_fault(case, tmp_path):
+    patience = {"timeout": 1} if case.fault == "stalls" else {}
+    report = pc.audit(**case.broken(tmp_path), **patience)
+    assert case.fault in [finding.code for finding in report.findings], str(report)
+
+
+@every_case
+def test_audit_is_silent_on_the_fix(case, tmp_path):
+    report = pc.audit(**case.fixed(tmp_path))
+    assert not report.findings, str(report)
+
+
+@every_case
+def test_audit_is_silent_on_the_fix_without_hints(case, tmp_path):
+    report = pc.audit(**without_hints(case.fixed(tmp_path)))
+    assert not report.findings, str(report)
