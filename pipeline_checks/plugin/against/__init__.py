@@ -1,0 +1,1 @@
+"""`--pipeline-against`: the same test at a git ref, timed in turns with this process."""

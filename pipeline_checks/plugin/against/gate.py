@@ -1,0 +1,183 @@
+"""Times a test's pipelines in turns with the same test at the ref, and fails slower ones."""
+
+from __future__ import annotations
+
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pipeline_checks import events
+from pipeline_checks.display import listing, one_line
+from pipeline_checks.findings import Finding, PipelineAssertionError
+from pipeline_checks.plugin.against import checkout, command, copies
+from pipeline_checks.plugin.against.process import EndedError, Process
+from pipeline_checks.plugin.changes import Changes
+from pipeline_checks.plugin.results import note
+from pipeline_checks.timing.results import slowdown_settled, undecided
+from pipeline_checks.timing.rounds import Entrant, Race
+from pipeline_checks.timing.sheet import rate
+
+_PATIENCE_SECONDS = 300
+
+
+class Against:
+    """Registered as `pipeline-against`. The xdist controller makes the copy for its workers."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._started = 0.0
+        if given := getattr(config, "workerinput", {}).get("pipeline_checkout"):
+            self._checkout = checkout.Checkout(Path(given[0]), Path(given[1]), given[2])
+            return
+        scratch = Path(tempfile.mkdtemp(prefix="pipeline-checks-")).resolve()
+        config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+        try:
+            ref = config.option.pipeline_against
+            self._checkout = checkout.export(config.rootpath, ref, scratch)
+        except checkout.GitError as error:
+            raise pytest.UsageError(one_line(f"--pipeline-against: {error}.")) from None
+
+    def pytest_report_header(self) -> str:
+        return one_line(f"pipeline-checks: timing against {self._checkout.label}")
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        made = self._checkout
+        node.workerinput["pipeline_checkout"] = [
+            *map(str, (made.repository, made.scratch, made.label))
+        ]
+
+    def pytest_runtest_logstart(self) -> None:
+        self._started = time.monotonic()
+
+    def for_test(self, request: pytest.FixtureRequest, test: str) -> AtRef:
+        at_ref = AtRef(self._checkout, request.node, test, self._started)
+        request.addfinalizer(at_ref.close)
+        return at_ref
+
+
+@dataclass(frozen=True)
+class _Remote:
+    process: Process
+    variant: str
+    samples: int
+
+    def round(self) -> float:
+        return self.process.ask("round", variant=self.variant)["seconds"]
+
+
+class AtRef:
+    """One test at the ref. Its calls of `pipeline_benchmark` are matched with ours in order."""
+
+    def __init__(
+        self, made: checkout.Checkout, item: pytest.Item, test: str, started: float
+    ) -> None:
+        self._checkout = made
+        self._item = item
+        self._test = test
+        self._started = started
+        self._process: Process | None = None
+        self._ended: EndedError | None = None
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.stop()
+
+    def check(self, runners: Mapping[str, Entrant], tolerance: float, max_seconds: float) -> None:
+        label = self._checkout.label
+        try:
+            changes = None if self._ended else self._race(runners, tolerance, max_seconds)
+        except EndedError as ended:
+            changes, self._ended = None, ended
+        if self._ended and self._ended.new:
+            events.publish(note(f"not compared: this benchmark is new since {label}."))
+        elif self._ended:
+            message = f"not compared: the test is broken at {label}: {self._ended}"
+            events.publish(note(message))
+            fix = "if it needs files that git does not hold, give them an absolute path."
+            undecided(Finding("undecided", message, fix))
+        elif changes:
+            events.publish(changes)
+            changes.enforce()
+
+    def _race(
+        self, runners: Mapping[str, Entrant], tolerance: float, max_seconds: float
+    ) -> Changes | None:
+        label = self._checkout.label
+        if self._process is None:
+            self._process = self._start()
+        else:
+            self._process.tell("next")
+        theirs: dict[str, int] = self._process.hear()["samples"]
+        for name in {**runners, **theirs}:
+            if name not in theirs or name not in runners:
+                state = "new" if name in runners else "gone"
+                events.publish(note(f"not compared: {name!r} is {state} since {label}."))
+            elif theirs[name] != runners[name].samples:
+                counts = f"{runners[name].samples:,} samples, and {theirs[name]:,} at {label}"
+                events.publish(note(f"{name!r} delivers {counts}; speeds are per sample."))
+        both = [name for name in runners if name in theirs]
+        if not both:
+            return None
+
+        entrants = {f"now {name}": runners[name] for name in both}
+        entrants |= {f"then {name}": _Remote(self._process, name, theirs[name]) for name in both}
+        race = Race(entrants, {f"now {name}": f"then {name}" for name in both}, max_seconds)
+        race.run(lambda found: all(slowdown_settled(each, tolerance) for each in found.values()))
+        self._prove(self._process.ask("audit"))
+
+        def speed(entrant: str) -> str:
+            return f"{rate(entrants[entrant].samples / statistics.median(race.seconds[entrant]))}/s"
+
+        estimates = {name: race.estimates[f"now {name}"] for name in both}
+        figures = {name: [speed(f"then {name}"), speed(f"now {name}")] for name in both}
+        return Changes(f"at {label}", tolerance, estimates, figures)
+
+    def _start(self) -> Process:
+        made = self._checkout
+        test_file = self._item.path.resolve()
+        if not test_file.is_relative_to(made.repository):
+            raise EndedError(f"{test_file} is outside the repository")
+        if not (made.tree / test_file.relative_to(made.repository)).is_file():
+            raise EndedError("", new=True)
+        own_files = made.own_files()
+        installed = copies.find(made, own_files)
+        for copy in installed:
+            if copy.stale:
+                message = (
+                    f"this run imports {copy.installed}, which differs from the working tree "
+                    f"in {copy.stale}, so your change would not be timed."
+                )
+                fix = "install the project again, or install it with pip install -e."
+                raise PipelineAssertionError([Finding("undecided", message, fix)])
+        scratch = Path(tempfile.mkdtemp(dir=made.scratch, prefix=""))
+        orders, cwd = command.orders(self._item, made)
+        orders |= {
+            "test": self._test,
+            "own_files": own_files,
+            "copies": {str(copy.installed): str(copy.source) for copy in installed},
+        }
+        patience = _PATIENCE_SECONDS + 10 * (time.monotonic() - self._started)
+        return Process(orders, cwd, scratch, patience)
+
+    def _prove(self, audit: Mapping[str, list[str]]) -> None:
+        label = self._checkout.label
+        if audit["strays"]:
+            message = (
+                f"the test at {label} loaded {listing(audit['strays'])} from the working tree, "
+                "so that code would be compared with itself."
+            )
+            fix = "import it by name, or by a path relative to the test's own file."
+            raise PipelineAssertionError([Finding("undecided", message, fix)])
+        if audit["borrowed"]:
+            message = (
+                f"git does not hold {listing(audit['borrowed'])}, so both sides ran the present "
+                "version, and a change there was not timed."
+            )
+            events.publish(note(message))

@@ -1,0 +1,111 @@
+"""Sharing one machine among xdist workers: its quiet, and its GPU memory."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from pipeline_checks import events
+from pipeline_checks.plugin.results import note
+from pipeline_checks.timing import host
+
+_ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_DOOR, _ROOM = 0, 1  # bytes of the lock file
+
+
+def distributed(options: argparse.Namespace) -> bool:
+    spread = getattr(options, "numprocesses", None) or getattr(options, "tx", None)
+    return bool(spread) or getattr(options, "dist", "no") != "no"
+
+
+def share_gpu_memory(config: pytest.Config, options: argparse.Namespace) -> None:
+    """With several processes, make TensorFlow and JAX take GPU memory only as they need it."""
+    if distributed(options) or getattr(options, "pipeline_against", None):
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        for name, value in _ON_DEMAND.items():
+            patch.setenv(name, os.environ.get(name, value))
+
+
+class Turns:
+    """Tests share the machine, and a measurement has it alone.
+
+    A test holds a shared lock on the room and a measurement an exclusive one. Both pass a door
+    first, which a waiting measurement keeps shut so that new tests cannot starve it. These are
+    POSIX record locks: the system drops them when a worker dies, and forks do not inherit them.
+    """
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._path: str | None = None
+        self._file: int | None = None
+        self._is_alone = False
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        if self._path is None:
+            handle, path = tempfile.mkstemp(prefix="pipeline-checks-", suffix=".lock")
+            os.close(handle)
+            self._path = path
+            self._config.add_cleanup(lambda: _remove(path))
+        node.workerinput["pipeline_lock"] = self._path
+
+    def pytest_sessionstart(self) -> None:
+        path = getattr(self._config, "workerinput", {}).get("pipeline_lock")
+        if path and sys.platform != "win32":
+            with contextlib.suppress(FileNotFoundError):  # a worker on another machine
+                self._file = os.open(path, os.O_RDWR)
+        if path:
+            host.alone = self._alone
+
+    # Outermost, so that waiting for a turn does not count towards a test's own time limit.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        if self._file is None:
+            return (yield)
+        self._enter("LOCK_SH")
+        try:
+            return (yield)
+        finally:
+            self._lock("LOCK_UN", _ROOM)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        if self._is_alone:
+            yield
+            return
+        self._is_alone = True
+        try:
+            if self._file is None:
+                events.publish(note("other xdist workers could not be held still on this system."))
+            self._lock("LOCK_UN", _ROOM)
+            self._enter("LOCK_EX")
+            yield
+        finally:
+            self._is_alone = False
+            self._lock("LOCK_SH", _ROOM)
+
+    def _enter(self, mode: str) -> None:
+        self._lock("LOCK_EX", _DOOR)
+        try:
+            self._lock(mode, _ROOM)
+        finally:
+            self._lock("LOCK_UN", _DOOR)
+
+    def _lock(self, mode: str, byte: int) -> None:
+        if self._file is not None:
+            import fcntl
+
+            fcntl.lockf(self._file, getattr(fcntl, mode), 1, byte)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

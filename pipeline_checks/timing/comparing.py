@@ -1,0 +1,128 @@
+"""`compare`: variants of a pipeline, checked for the same data and timed in interleaved rounds."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline_checks import arguments, events
+from pipeline_checks.display import count, listing
+from pipeline_checks.findings import Finding, PipelineAssertionError, public
+from pipeline_checks.timing import host
+from pipeline_checks.timing.passes import Step
+from pipeline_checks.timing.results import Comparison
+from pipeline_checks.timing.rounds import Race
+from pipeline_checks.timing.runner import Runner
+
+Steps = Step | Mapping[str, Step | None] | None
+
+
+@public
+def compare(
+    variants: Mapping[str, Any],
+    baseline: str | None = None,
+    *,
+    step: Steps = None,
+    steps: int | None = None,
+    same_data: bool = True,
+    key: Callable[[Any], Any] | None = None,
+    batched: bool | None = None,
+    device: str = "cpu",
+    tolerance: float = 0.05,
+    max_seconds: float = 10,
+    timeout: float = 60,
+) -> Comparison:
+    """Time named variants of a pipeline against `baseline`, which is the first by default.
+
+    A round is one pass of each variant, cut at `steps` batches, with `step` called on each batch.
+    Rounds go on until every verdict is in, or for `max_seconds`. Variants that deliver different
+    samples are refused unless `same_data` is false.
+    """
+    comparison, _ = measure(
+        variants, baseline, step=step, steps=steps, same_data=same_data, key=key, batched=batched,
+        device=device, tolerance=tolerance, max_seconds=max_seconds, timeout=timeout, timed=True,
+    )  # fmt: skip
+    events.publish(comparison)
+    return comparison
+
+
+def measure(
+    variants: Mapping[str, Any],
+    baseline: str | None,
+    *,
+    step: Steps,
+    same_data: bool,
+    tolerance: float,
+    max_seconds: float,
+    timed: bool,
+    **reading: Any,
+) -> tuple[Comparison, dict[str, Runner]]:
+    baseline = _check_names(variants, baseline, step)
+    if not arguments.positive("tolerance", tolerance) < 1:
+        raise ValueError(f"tolerance is {tolerance}; pass a share below 1, such as 0.05.")
+    arguments.positive("max_seconds", max_seconds)
+    steps_by_name = step if isinstance(step, Mapping) else dict.fromkeys(variants, step)
+    runners = {
+        name: Runner(
+            pipeline, name=repr(name), step=steps_by_name[name], identify=same_data, **reading
+        )
+        for name, pipeline in variants.items()
+    }
+    with host.alone():
+        timings = {name: runner.prepare() for name, runner in runners.items()}
+        if same_data:
+            _require_same_data(runners, baseline)
+        race = None
+        if timed:
+            others = {name: baseline for name in runners if name != baseline}
+            race = Race(runners, others, max_seconds)
+            race.run(
+                lambda found: all(e.verdict(tolerance) != "inconclusive" for e in found.values())
+            )
+    return Comparison(timings, baseline, float(tolerance), race), runners
+
+
+def _check_names(variants: Any, baseline: str | None, step: Steps) -> str:
+    if not isinstance(variants, Mapping) or not all(isinstance(name, str) for name in variants):
+        raise TypeError('Pass the variants as a dict with text keys: {"old": old, "new": new}.')
+    if len(variants) < 2:
+        raise ValueError(f"There is {count(len(variants), 'variant')}; pass at least two.")
+    if isinstance(step, Mapping) and set(step) != set(variants):
+        raise ValueError(f"Pass one step, or one for each of {listing(map(repr, variants))}.")
+    if baseline is None:
+        return next(iter(variants))
+    arguments.one_of("baseline", baseline, list(variants))
+    return baseline
+
+
+def _require_same_data(runners: Mapping[str, Runner], baseline: str) -> None:
+    def samples(ids: Any) -> collections.Counter[int]:
+        return collections.Counter(ids.tolist())
+
+    base, findings = runners[baseline], []
+    expected = samples(base.ids)
+    for name, runner in runners.items():
+        strangers = (samples(runner.ids) - expected).total()
+        cause, fix = "", "make them deliver the same samples, or pass same_data=False."
+        if runner.samples != base.samples:
+            message = (
+                f"{name!r} delivers {count(runner.samples, 'sample')}, and {baseline!r} delivers "
+                f"{base.samples:,}."
+            )
+        elif strangers:
+            message = (
+                f"{name!r} differs from {baseline!r} in {strangers:,} of its "
+                f"{count(runner.samples, 'sample')}."
+            )
+            if any(samples(each.read().ids) != samples(each.ids) for each in (base, runner)):
+                cause = (
+                    "The samples also change from pass to pass, as with random augmentation, or "
+                    "with a shuffle whose pass is cut short."
+                )
+                fix = "pass key= (batch to ids) for the first, or else same_data=False."
+        else:
+            continue
+        findings.append(Finding("different-data", message, fix, cause))
+    if findings:
+        raise PipelineAssertionError(findings)

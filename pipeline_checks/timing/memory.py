@@ -1,0 +1,170 @@
+"""`assert_memory_bounded`: the resident memory of this process and its workers, epoch by epoch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import gc
+import itertools
+import sys
+import threading
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import psutil
+
+from pipeline_checks import arguments
+from pipeline_checks.display import listing
+from pipeline_checks.findings import Finding, PipelineAssertionError, public
+from pipeline_checks.loaders import call_factory, is_factory, takes_epoch
+from pipeline_checks.recording import Plan, Recording, read
+from pipeline_checks.recording.reader import Reader, given_up
+from pipeline_checks.timing.sheet import size
+
+_SAMPLE_SECONDS = 0.01
+_GROWTH_BYTES = 2**20
+_OUR_BYTES_PER_STEP = 16  # a recording keeps each batch's size
+
+
+@public
+def assert_memory_bounded(
+    pipeline: Any,
+    *,
+    max_bytes: float | None = None,
+    epochs: int = 3,
+    steps_per_epoch: int | None = None,
+    timeout: float = 60,
+) -> None:
+    """Reading takes at most `max_bytes` more memory, workers included, and none more each epoch.
+
+    To count what building the pipeline takes, pass a function that builds it.
+    """
+    if max_bytes is not None:
+        arguments.positive("max_bytes", max_bytes)
+    epochs = arguments.whole("epochs", epochs, least=3)
+    plan = Plan(epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count")
+    levels: list[int] = []
+    with _Meter() as meter, contextlib.closing(_epochs(pipeline, plan)) as reading:
+        for recording in reading:
+            if fault := recording.fault or given_up(recording):
+                if len(levels) >= epochs and fault.code == "runs-out":
+                    break  # these epochs were our idea
+                raise PipelineAssertionError([fault])
+            noise = _GROWTH_BYTES + _OUR_BYTES_PER_STEP * recording.epochs[-1].steps
+            del recording
+            levels.append(meter.settled())
+            grows = all(after - before > noise for before, after in itertools.pairwise(levels))
+            # Growth gets as many epochs again, in which a cache that was filling can level off.
+            if len(levels) >= (2 * epochs if grows else epochs):
+                break
+
+    findings = []
+    if max_bytes is not None and meter.peak > max_bytes:
+        held, workers = meter.in_workers
+        share = f", {size(held)} of it in {workers} worker process{'es' * (workers > 1)}"
+        findings.append(
+            Finding(
+                "too-much-memory",
+                f"reading takes up to {size(meter.peak)}{share if workers else ''}, and the limit "
+                f"is {size(max_bytes)}.",
+                fix="stream the data, and keep shuffle buffers, caches and prefetching small.",
+            )
+        )
+    if grows:
+        findings.append(
+            Finding(
+                "too-much-memory",
+                f"memory grows by {size(float(np.median(np.diff(levels))))} an epoch: "
+                f"{listing(map(size, levels))}.",
+                fix="look for a list, a cache or a graph that each epoch adds to.",
+            )
+        )
+    if findings:
+        raise PipelineAssertionError(findings)
+
+
+def _epochs(pipeline: Any, plan: Plan) -> Generator[Recording, None, None]:
+    """Reads one more epoch each time. What a function built is let go before it is called again."""
+    if not is_factory(pipeline):
+        with Reader(pipeline, plan) as reader:
+            while True:
+                reader.read_epoch()
+                yield reader.recording()
+    takes_epoch(pipeline)
+    for number in itertools.count():
+        build = functools.partial(call_factory, pipeline, number)
+        yield read(build, dataclasses.replace(plan, epochs=1))[0]
+
+
+class _Meter:
+    """Bytes gained since it was entered. A thread keeps the peak."""
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self.in_workers = (0, 0)
+        """The bytes and the number of child processes at the peak."""
+        self._process = psutil.Process()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> _Meter:
+        _release_free_memory()
+        self._own_before, self._children_before = self._own(), self._children()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def settled(self) -> int:
+        """The level without garbage, and without what the allocator merely keeps for later."""
+        self._sample()
+        _release_free_memory()
+        return self._sample()
+
+    def _watch(self) -> None:
+        while not self._stop.wait(_SAMPLE_SECONDS):
+            self._sample()
+
+    def _sample(self) -> int:
+        gains = [
+            gain
+            for pid, held in self._children().items()
+            if (gain := held - self._children_before.get(pid, 0)) > 0
+        ]
+        level = self._own() - self._own_before + sum(gains)
+        if level > self.peak:
+            self.peak, self.in_workers = level, (sum(gains), len(gains))
+        return level
+
+    def _own(self) -> int:
+        # Linux counts mapped files as shared. The system can drop those pages at any time.
+        memory = self._process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
+    def _children(self) -> dict[int, int]:
+        """A fork's resident size includes all of its parent's, so only its own pages count."""
+        held = {}
+        for child in self._process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                try:
+                    held[child.pid] = _private(child)
+                except psutil.AccessDenied:
+                    held[child.pid] = child.memory_info().rss
+        return held
+
+
+def _private(process: psutil.Process) -> int:
+    memory = process.memory_full_info()
+    return min(memory.uss, memory.rss - getattr(memory, "shared", 0))
+
+
+def _release_free_memory() -> None:
+    gc.collect()
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,122 @@
+"""The loops that are timed. They read as a training loop does, on the caller's thread."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from pipeline_checks.loaders import call_factory, is_factory, loader_for
+from pipeline_checks.loaders.base import Loader
+from pipeline_checks.loaders.devices import Destination
+
+Step = Callable[[Any], Any]
+Guard = Callable[..., Any]
+"""Calls its first argument with the others, under a deadline."""
+_END = object()
+
+
+class StepError(Exception):
+    """Carries what the user's step raised, which is no fault of the pipeline."""
+
+
+@dataclass
+class Pass:
+    seconds: float = 0.0
+    batches: int = 0
+    waits: list[float] = field(default_factory=list)
+    """For each batch, if it was clocked. The first includes making the iterator."""
+    stepping: float = 0.0
+
+
+class Loop:
+    def __init__(
+        self, pipeline: Any, step: Step | None, steps: int | None, destination: Destination
+    ) -> None:
+        self._pipeline = pipeline
+        self._step = step
+        self._steps = steps
+        self._destination = destination
+        self._epoch = 0
+        self.loader: Loader | None = None if is_factory(pipeline) else loader_for(pipeline)
+
+    def bare(self) -> Pass:
+        """A pass with no clock inside it."""
+        made, step = Pass(), self._step
+        # Batches are counted by what `compress` takes from this, which costs next to nothing.
+        tally = itertools.repeat(True, sys.maxsize)
+        with self._timed(made) as batches:
+            if step is None:
+                collections.deque(itertools.compress(batches, tally), maxlen=0)
+            else:
+                for batch in itertools.compress(batches, tally):
+                    try:
+                        step(batch)
+                    except Exception as error:
+                        raise StepError from error
+        made.batches = sys.maxsize - operator.length_hint(tally)
+        return made
+
+    def clocked(self, guard: Guard) -> Pass:
+        """A pass that times each wait and each step, and learns which devices they use."""
+        made, destination = Pass(), self._destination
+        with self._timed(made, guard) as batches:
+            asked = perf_counter() - made.seconds
+            while (batch := guard(next, batches, _END)) is not _END:
+                destination.wait()
+                got = perf_counter()
+                made.waits.append(got - asked)
+                made.batches += 1
+                if made.batches == 1:
+                    destination.note_batch(batch)
+                if self._step is not None:
+                    try:
+                        output = self._step(batch)
+                    except Exception as error:
+                        raise StepError from error
+                    if made.batches == 1:
+                        destination.note_output(output)
+                    destination.wait()
+                    made.stepping += perf_counter() - got
+                asked = perf_counter()
+        return made
+
+    @contextlib.contextmanager
+    def _timed(self, made: Pass, guard: Guard = operator.call) -> Iterator[Iterator[Any]]:
+        """Opens an epoch, and adds to `made.seconds` all that a training loop would pay for it."""
+        self._epoch += 1
+        tracer = sys.gettrace()
+        sys.settrace(None)  # coverage would slow Python down, and only on one side of a git ref
+        try:
+            if is_factory(self._pipeline):
+                start = perf_counter()
+                built = guard(call_factory, self._pipeline, self._epoch)
+                made.seconds = perf_counter() - start
+                self.loader = loader_for(built)
+            loader = self.loader
+            assert loader is not None
+            start = perf_counter()
+            guard(loader.begin_epoch)
+            iterator = guard(loader.open)
+            try:
+                batches = iterator
+                if self._steps is not None:
+                    batches = itertools.islice(batches, self._steps)
+                if self._destination.moves:
+                    batches = map(self._destination.deliver, batches)
+                opened = perf_counter()
+                made.seconds += opened - start
+                yield batches
+                guard(loader.end_epoch)
+                self._destination.wait()
+                made.seconds += perf_counter() - opened
+            finally:
+                loader.close(iterator)
+        finally:
+            sys.settrace(tracer)

@@ -1,0 +1,88 @@
+"""The result of `profile`, and what each framework's profiler needs to make one."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline_checks.display import Table, count
+from pipeline_checks.timing.sheet import Sheet, Shown, duration
+
+WORTH_ADVICE = 0.2
+"""The share of a pass from which a stage gets a suggestion."""
+_ROUNDS = range(3, 10)
+
+
+def best_times(runs: Sequence[Callable[[], float]], max_seconds: float) -> list[float]:
+    """Each run's shortest time over interleaved rounds, since other load only ever adds time."""
+    rounds: list[list[float]] = []
+    give_up = time.perf_counter() + max_seconds
+    while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[-1] and time.perf_counter() < give_up):
+        rounds.append([run() for run in runs])
+    return [min(times) for times in zip(*rounds)]
+
+
+@dataclass(frozen=True)
+class Stage:
+    label: str
+    seconds: float
+    """What the stage adds to a pass. Work that overlaps other work adds nothing."""
+    where: str = ""
+    """The file and line of its function, if it has one."""
+    cached: bool = False
+    """A later cache holds its output, so only the first pass pays for it."""
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Shown):
+    """What each stage costs in one pass, which costs most, and what to try."""
+
+    stages: tuple[Stage, ...]
+    batches: int
+    loop_seconds: float
+    """What handing the batches to a Python loop adds."""
+    suggestions: Mapping[str, str]
+    """Advice by its code, the most promising first."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        """A pass once caches are warm."""
+        return self.loop_seconds + sum(stage.seconds for stage in self.stages if not stage.cached)
+
+    @property
+    def bottleneck(self) -> Stage:
+        """The costliest of the stages that run in every pass."""
+        return max(self.stages, key=lambda stage: (not stage.cached, stage.seconds))
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "kind": "profile",
+            "stages": [dataclasses.asdict(stage) for stage in self.stages],
+            "bottleneck": self.stages.index(self.bottleneck),
+            "seconds": self.seconds,
+            "loop_seconds": self.loop_seconds,
+            "suggestions": dict(self.suggestions),
+        }
+
+    def _sheet(self) -> Sheet:
+        loop = [Stage("(handing batches to Python)", self.loop_seconds)] * (self.loop_seconds > 0)
+        rows = [
+            [
+                stage.label,
+                duration(stage.seconds),
+                "first pass only" if stage.cached else f"{stage.seconds / self.seconds:.0%}",
+            ]
+            for stage in (*self.stages, *loop)
+        ]
+        worst = self.bottleneck
+        notes = [
+            f"Bottleneck: {worst.label}{f' at {worst.where}' if worst.where else ''}",
+            *(f"Try ({code}): {advice}" for code, advice in self.suggestions.items()),
+            *self.notes,
+        ]
+        title = f"a pass of {count(self.batches, 'batch')} takes {duration(self.seconds)}"
+        return Sheet(title, Table(["stage", "time", "share"], rows), notes)

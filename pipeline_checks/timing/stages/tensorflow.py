@@ -1,0 +1,190 @@
+"""The cost of each tf.data stage: the time of the pipeline up to it, less that up to the last."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from pipeline_checks.loaders.tensorflow import functions
+from pipeline_checks.loaders.tensorflow.stages import BATCHING, DEVICE, SHUFFLING, Chain
+from pipeline_checks.timing.runner import Runner
+from pipeline_checks.timing.stages.result import WORTH_ADVICE, Profile, Stage, best_times
+
+_ONE_FOR_ONE = {"map", "prefetch", "cache", "repeat", "take", "zip", "snapshot", *DEVICE}
+_COUNTING_SECONDS = 1.0
+_TINY_CALL_SECONDS = 100e-6
+"""A function that takes less per element is mostly the cost of calling it."""
+
+
+def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
+    try:
+        chain = Chain(pipeline)
+        prefixes = chain.prefixes()
+    except Exception:  # TensorFlow's private parts have moved
+        (whole,) = best_times([runner.round], max_seconds)
+        note = "This version of TensorFlow does not show the stages."
+        return Profile((Stage("dataset", whole),), runner.batches, 0.0, {}, (note,))
+    needs = _needs(chain, runner.batches, _COUNTING_SECONDS + 2 * runner.round())
+    first = len(prefixes) - len(needs)
+    on_device = min(chain.find(*DEVICE), default=len(prefixes))
+    drains = [_drain(prefixes[at].dataset, needs[at]) for at in range(first, on_device)]
+    *reached, whole = best_times([*drains, runner.round], max_seconds)
+    upto = dict(enumerate(reached, first)) | dict.fromkeys(range(on_device, len(prefixes)), whole)
+
+    # A warm cache hides all that comes before it.
+    warm = [
+        at
+        for at in chain.find("cache")
+        if at > first and upto[at] / needs[at] < upto[at - 1] / needs[at - 1] / 2
+    ]
+    # A part of a pipeline costs no more than the whole. Where it seems to, that is our own drain.
+    ceiling = whole
+    for at in reversed(upto):
+        ceiling = upto[at] = min(upto[at], math.inf if at + 1 in warm else ceiling)
+    stages = {
+        at: Stage(
+            prefixes[at].label,
+            upto[at] - (0 if at == first or at in warm else upto[at - 1]),
+            prefixes[at].where,
+            cached=at < max(warm, default=0),
+        )
+        for at in sorted(upto)
+    }
+    notes = []
+    if first:
+        before = " > ".join(prefix.label for prefix in prefixes[:first])
+        notes.append(
+            f"{prefixes[first].label} includes {before}: how much of them it reads could not be "
+            "counted. Profile a finite part of the data to tell them apart."
+        )
+    if any(len(node.inputs) > 1 for node in chain.nodes):
+        notes.append("A stage that joins datasets includes its other inputs.")
+    loop = whole - upto[len(prefixes) - 1]
+    advice = dict(_suggestions(chain, stages, needs, whole, loop))
+    return Profile(tuple(stages.values()), runner.batches, loop, advice, tuple(notes))
+
+
+def _drain(dataset: Any, elements: int) -> Callable[[], float]:
+    """Times the making of so many elements, with no Python in between."""
+    # A source can skip without reading; a shuffle buffer of one makes it do the work.
+    sink = dataset.repeat().take(elements).shuffle(1, seed=1).skip(elements)
+
+    def run() -> float:
+        start = time.perf_counter()
+        for _ in sink:
+            pass
+        return time.perf_counter() - start
+
+    return run
+
+
+def _needs(chain: Chain, batches: int, seconds: float) -> dict[int, int]:
+    """How many elements each stage makes for a pass, from the last back as far as can be told."""
+
+    @functools.cache
+    def total(at: int) -> int | None:
+        return _count(chain.nodes[at].dataset, seconds)
+
+    needs = {len(chain.nodes) - 1: batches}
+    for at in range(len(chain.nodes) - 1, 0, -1):
+        kind, given, made = chain.kinds[at], chain.nodes[at].settings, needs[at]
+        if kind in _ONE_FOR_ONE:
+            # Only the first pass gets past a cache.
+            read = min(made, total(at) or made) if kind == "cache" else made
+        elif kind in SHUFFLING:
+            buffer = given["buffer_size"] if given["buffer_size"] > 0 else total(at - 1) or 0
+            read = max(made, min(made + buffer, total(at - 1) or made + buffer))
+        elif (out := total(at)) and (into := total(at - 1)):
+            read = math.ceil(made * into / out)
+        elif kind in ("batch", "padded_batch", "shard"):
+            read = made * (given["batch_size"] or given["num_shards"])
+        elif kind in ("skip", "ignore_errors"):
+            read = made + (given["count"] or 0)
+        else:
+            break
+        needs[at - 1] = read
+    return needs
+
+
+def _count(dataset: Any, seconds: float) -> int | None:
+    """The dataset's length, or None if it has no end or takes too long to read."""
+    claimed = int(dataset.cardinality())
+    if claimed != tf.data.UNKNOWN_CARDINALITY:
+        return claimed if claimed >= 0 else None
+    limit, give_up = 64, time.perf_counter() + seconds
+    while True:
+        start = time.perf_counter()
+        found = int(dataset.take(limit).reduce(tf.constant(0, tf.int64), lambda n, _: n + 1))
+        now = time.perf_counter()
+        if found < limit:
+            return found
+        growth = min(16, (give_up - now) / (now - start))
+        if growth < 2:
+            return None
+        limit = int(limit * growth)
+
+
+def _suggestions(
+    chain: Chain, stages: dict[int, Stage], needs: dict[int, int], whole: float, loop: float
+) -> Iterator[tuple[str, str]]:
+    costly = [
+        at
+        for at in sorted(stages, key=lambda at: -stages[at].seconds)
+        if not stages[at].cached and stages[at].seconds >= WORTH_ADVICE * whole
+    ]
+    given: set[str] = set()
+    for at in costly:
+        for code, advice in _remedies(chain, at, stages[at], stages[at].seconds / needs[at]):
+            if code not in given:
+                given.add(code)
+                yield code, advice
+    if loop > whole / 2:
+        yield (
+            "larger-batches",
+            "most of the time is Python's cost per batch; use fewer, larger ones.",
+        )
+    if costly and not {"prefetch", "prefetch_to_device"} & set(_after(chain, max(costly))):
+        yield (
+            "prefetch",
+            "end with prefetch(tf.data.AUTOTUNE), so that batches are made during the step.",
+        )
+
+
+def _after(chain: Chain, at: int) -> Sequence[str]:
+    return chain.kinds[at + 1 :]
+
+
+def _remedies(chain: Chain, at: int, stage: Stage, each: float) -> Iterator[tuple[str, str]]:
+    kind, before = chain.kinds[at], chain.kinds[: at + 1]
+    batched_later = not BATCHING.isdisjoint(_after(chain, at))
+    only_rows = {"from_tensor_slices", "shuffle", "repeat", "batch"}.issuperset(before)
+    if before[0] == "from_tensor_slices" and only_rows and "batch" in chain.kinds:
+        yield (
+            "no-slicing",
+            "from_tensor_slices cuts out every row and batch joins them again. Use "
+            "from_tensors(arrays).rebatch(n), or shuffle and batch indices and tf.gather them.",
+        )
+    if kind == "map" and batched_later and each < _TINY_CALL_SECONDS:
+        yield "batch-before-map", f"call batch() before {stage.label}, and work on whole batches."
+    elif kind in ("map", "interleave") and not chain.prefixes()[at].parallel:
+        yield "parallel-map", f"give {stage.label} num_parallel_calls=tf.data.AUTOTUNE."
+    if not only_rows and kind not in (*SHUFFLING, *DEVICE) and _same_every_pass(chain, at):
+        yield (
+            "cache",
+            f"call cache() after {stage.label}, if its output fits in memory and nothing up to "
+            "there is meant to be random.",
+        )
+
+
+def _same_every_pass(chain: Chain, at: int) -> bool:
+    """A cache after a shuffle or a random draw would freeze it."""
+    return "cache" not in chain.kinds[at:] and not any(
+        node.kind in (*SHUFFLING, "repeat", "sample_from_datasets")
+        or functions.draws(node.function)
+        for node in chain.nodes[: at + 1]
+    )

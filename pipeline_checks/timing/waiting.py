@@ -1,0 +1,57 @@
+"""`assert_not_input_bound`: how much of its time a training step waits for data."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from pipeline_checks import arguments
+from pipeline_checks.findings import Finding, PipelineAssertionError, public
+from pipeline_checks.timing import host
+from pipeline_checks.timing.passes import Step
+from pipeline_checks.timing.runner import Runner
+from pipeline_checks.timing.sheet import duration
+
+_LEAD, _MOST_PASSES = 3, 11
+
+
+@public
+def assert_not_input_bound(
+    pipeline: Any,
+    *,
+    step: Step,
+    max_wait: float = 0.1,
+    steps_per_epoch: int | None = None,
+    device: str = "cpu",
+    timeout: float = 60,
+) -> None:
+    """A loop that calls `step` on each batch waits for data at most `max_wait` of the time.
+
+    After a warm-up, passes vote until one side leads by three, so one disturbed pass does not
+    decide.
+    """
+    arguments.function("step", step, "trains on one batch")
+    if not arguments.positive("max_wait", max_wait) < 1:
+        raise ValueError(f"max_wait is {max_wait}; pass a share below 1, such as 0.1.")
+    runner = Runner(
+        pipeline, step=step, steps=steps_per_epoch, steps_name="steps_per_epoch", device=device,
+        batched=False, timeout=timeout,
+    )  # fmt: skip
+    with host.alone():
+        timing = runner.prepare()
+        shares = [timing.wait_share or 0.0]
+        while len(shares) < _MOST_PASSES:
+            if abs(sum(1 if share > max_wait else -1 for share in shares)) >= _LEAD:
+                break
+            shares.append(runner.wait_share(runner.clocked()))
+    share = statistics.median(shares)
+    if share > max_wait:
+        finding = Finding(
+            "input-bound",
+            f"the step waits for data {share:.0%} of the time; the limit is {max_wait * 100:g}%.",
+            cause=f"The first batch takes {duration(timing.first_batch_seconds)}, and later ones "
+            f"{duration(timing.batch_seconds[50])} (median) to "
+            f"{duration(timing.batch_seconds[99])} (99th percentile).",
+            fix="prefetch, or add workers; pc.profile(pipeline) names the slowest stage.",
+        )
+        raise PipelineAssertionError([finding])

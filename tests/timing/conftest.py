@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from pipeline_checks.timing import passes
+
+
+class Clock:
+    """Stands in for the timing loop's clock, so that speeds are exact on any machine."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def spend(self, seconds):
+        self.now += seconds
+
+    def pipeline(self, per_batch, *, rows=range(20), batch_size=5, start=0.0):
+        """A function that yields `rows` in batches, each of which takes `per_batch()` seconds."""
+        data = np.array(rows, "float32")[:, None]
+
+        def batches():
+            self.spend(start)
+            for at in range(0, len(data), batch_size):
+                self.spend(per_batch() if callable(per_batch) else per_batch)
+                yield data[at : at + batch_size]
+
+        return batches
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    simulated = Clock()
+    monkeypatch.setattr(passes, "perf_counter", lambda: simulated.now)
+    return simulated

@@ -1,0 +1,157 @@
+"""Verdicts from simulated rounds on a simulated clock, so that load cannot disturb them."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pipeline_checks.timing import statistics
+from pipeline_checks.timing.rounds import MAX_ROUNDS, MIN_ROUNDS, Race
+from pipeline_checks.timing.statistics import Estimate, estimate
+
+
+class Machine:
+    """Its passes take a set time, with jitter, and with bursts of load that last a while."""
+
+    def __init__(self, seed, jitter=0.03, bursts=0.0, first_pays=1.0):
+        self.random = random.Random(seed)
+        self.jitter, self.bursts, self.first_pays = jitter, bursts, first_pays
+        self.now = 0.0
+        self.order = []
+        self.loaded = False
+
+    def take(self, name, seconds):
+        if self.random.random() < self.bursts:
+            self.loaded = not self.loaded
+        seconds *= self.random.lognormvariate(0, self.jitter)
+        seconds *= self.random.uniform(1, 3) if self.loaded else 1
+        seconds *= 1 if len(self.order) % 2 else self.first_pays
+        self.order.append(name)
+        self.now += seconds
+        return seconds
+
+    def race(self, costs, max_seconds=5, samples=()):
+        entrants = {
+            name: Entrant(self, name, cost, dict(samples).get(name, 100))
+            for name, cost in costs.items()
+        }
+        baselines = dict.fromkeys(list(costs)[1:], next(iter(costs)))
+        seed = self.random.getrandbits(32)
+        race = Race(entrants, baselines, max_seconds, seed=seed, clock=lambda: self.now)
+        race.run(lambda found: all(e.verdict(0.05) != "inconclusive" for e in found.values()))
+        return race
+
+
+class Entrant:
+    def __init__(self, machine, name, cost, samples):
+        self.round = lambda: machine.take(name, cost)
+        self.samples = samples
+
+
+def verdict(race, name="b"):
+    return race.estimates[name].verdict(0.05)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "expected"),
+    [
+        (1.06, 1.5, "faster"),
+        (0.5, 0.95, "slower"),
+        (0.96, 1.04, "same"),
+        (0.97, 0.99, "same"),  # significant, but within the tolerance
+        (0.5, 0.97, "inconclusive"),  # significant, but perhaps within the tolerance
+        (0.3, 1.2, "inconclusive"),  # large, but not significant
+        (1.0, 1.3, "inconclusive"),
+    ],
+)
+def test_a_verdict_needs_the_whole_interval(low, high, expected):
+    assert Estimate(math.sqrt(low * high), low, high).verdict(0.05) == expected
+
+
+@pytest.mark.parametrize("size", [12, 30, 200])
+def test_the_interval_is_the_sign_tests(size):
+    ratios = np.random.default_rng(size).lognormal(size=size)
+    theirs = stats.quantile_test(ratios).confidence_interval(0.999)
+    ours = estimate(ratios, 0.001)
+    assert (ours.low, ours.high) == pytest.approx((theirs.low, theirs.high))
+
+
+def test_few_rounds_get_students_interval():
+    logs = np.random.default_rng(0).normal(size=6)
+    theirs = stats.ttest_1samp(logs, 0).confidence_interval(0.999)
+    ours = estimate(np.exp(logs), 0.001)
+    assert np.log([ours.low, ours.high]) == pytest.approx([theirs.low, theirs.high])
+
+
+def test_the_risks_of_all_looks_and_variants_add_up_to_the_whole():
+    spent = sum(statistics.risk_at(look, 4) for look in [None, *range(1, 10_000)]) * 4
+    assert spent == pytest.approx(statistics.RISK, rel=1e-3)
+    assert spent <= statistics.RISK
+
+
+def test_stopping_early_with_many_variants_keeps_the_promised_risk(monkeypatch):
+    """Each variant sits exactly on the tolerance, where a false "slower" is likeliest."""
+    monkeypatch.setattr(statistics, "RISK", 0.1)
+    costs = {"a": 0.01} | dict.fromkeys("bcde", 0.0105)
+    races = [Machine(seed, jitter=0.1).race(costs) for seed in range(200)]
+    wrong = sum(any(verdict(race, name) == "slower" for name in "bcde") for race in races)
+    assert wrong <= 200 * 0.1 / 2
+
+
+def test_bursts_of_load_neither_make_nor_hide_a_slowdown():
+    def verdicts(cost):
+        costs = {"a": 0.005, "b": cost}
+        return [verdict(Machine(seed, bursts=0.05).race(costs)) for seed in range(100)]
+
+    assert not {"slower", "faster"} & set(verdicts(0.005))
+    assert verdicts(0.006).count("slower") >= 95
+
+
+@pytest.mark.parametrize("cost", [0.01, 1.0])
+def test_a_penalty_for_going_first_is_no_difference(cost):
+    costs = {"a": cost, "b": cost}
+    races = [Machine(seed, jitter=0.001, first_pays=1.5).race(costs) for seed in range(60)]
+    assert not {"slower", "faster"} & set(map(verdict, races))
+
+
+def test_the_order_is_random_and_every_round_has_every_variant():
+    machine = Machine(0)
+    machine.race(dict.fromkeys("abc", 0.01))
+    rounds = [tuple(machine.order[at : at + 3]) for at in range(0, len(machine.order), 3)]
+    assert all(sorted(one) == ["a", "b", "c"] for one in rounds)
+    assert len(set(rounds)) == 6
+
+
+def test_it_stops_early_when_sure():
+    race = Machine(0).race({"a": 0.02, "b": 0.01}, max_seconds=100)
+    assert verdict(race) == "faster"
+    assert race.estimates["b"].low < 2 < race.estimates["b"].high
+    assert race.elapsed < 1
+
+
+def test_it_is_inconclusive_when_time_is_up():
+    race = Machine(0, jitter=0.5).race({"a": 0.1, "b": 0.105}, max_seconds=5)
+    assert verdict(race) == "inconclusive"
+    assert 4 < race.elapsed < 5.5
+
+
+def test_a_large_difference_shows_in_a_few_long_rounds():
+    race = Machine(0).race({"a": 6.0, "b": 3.0})
+    assert (race.rounds, verdict(race)) == (MIN_ROUNDS, "faster")
+
+
+def test_tiny_passes_do_not_pile_up_without_end():
+    assert Machine(0).race({"a": 1e-7, "b": 1e-7}).rounds == MAX_ROUNDS
+
+
+def test_speed_is_per_sample():
+    race = Machine(0).race({"a": 0.02, "b": 0.01}, samples={"b": 10})
+    assert race.estimates["b"].value == pytest.approx(0.2, rel=0.05)
+
+
+def test_the_users_random_state_is_left_alone():
+    before = random.getstate()
+    Machine(0).race({"a": 0.02, "b": 0.01})
+    assert random.getstate() == before
