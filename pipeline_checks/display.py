@@ -33,7 +33,7 @@ def as_markdown(text: object) -> str:
 
 def count(number: int, noun: str) -> str:
     """`1 batch`, `1,200 batches`."""
-    ending = "" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s"
+    ending = "" if number == 1 else "es" if noun.endswith(("tch", "s")) else "s"
     return f"{number:,} {noun}{ending}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ class Suspect:
     """A stage that would explain some faults, if they are observed."""
 
     codes: tuple[str, ...]
+    """Fault codes, some narrowed to one form of the fault: `missing-samples/tail`."""
     at: int
     cause: str
     fix: str
@@ -35,10 +37,14 @@ class Structure:
     finite: bool | None = None
     size: int | None = None
     """Samples that one pass should hold."""
+    passes: int = 1
+    """How many times one iterator goes over those samples, if it ends."""
     batch_size: int | None = None
     batched: bool | None = None
     collated: bool = False
     """Every tuple or list of arrays in a batch is a group of fields, not of samples."""
+    rigid: bool = False
+    """A sample's shape is the same in every batch, so no padding depends on the batch."""
     shuffled: bool | None = None
     once: bool = False
     """No stage can deliver a source row twice in a pass."""
@@ -69,12 +75,29 @@ class Bundle:
     sizes: np.ndarray
 
 
+class Feed:
+    """Batches from code that no signal interrupts, to be read on a thread of their own."""
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def cancel(self) -> None:
+        """Ask the blocked read to give up. Called from another thread."""
+
+    def release(self) -> None:
+        """Free what a cancelled read holds. This may block too."""
+
+    def pending(self) -> int:
+        """Batches fetched towards the next `Bundle`. Called from another thread."""
+        return 0
+
+
 class Loader:
     """One pipeline object. The defaults suit any iterable; a framework overrides what it knows."""
 
     loop = "restart"
     native = False
-    """Reading blocks in code that no signal interrupts, so it must run on a thread of its own."""
+    """Reading blocks in code that no signal interrupts, so it goes through `feed`."""
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
@@ -87,6 +110,13 @@ class Loader:
         """Release what `open` took, without ending a stream that the user owns."""
         if iterator is not self.pipeline and hasattr(iterator, "close"):
             iterator.close()
+
+    def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
+        """At most `limit` batches of a native iterator, in `Bundle`s if `bundle` allows."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Called once, after the last epoch."""
 
     def before_training(self) -> None:
         """Called once, before the first epoch."""
@@ -122,7 +152,7 @@ class Loader:
         for owner in (iterator, self.pipeline):
             for method in ("get_state", "state_dict"):
                 if hasattr(owner, method):
-                    return getattr(owner, method)()
+                    return copy.deepcopy(getattr(owner, method)())
         raise NotImplementedError(
             f"{type(self.pipeline).__name__} has neither get_state() nor state_dict()"
         )
@@ -142,6 +172,6 @@ class Tensor:
 
     shape: tuple[int | None, ...]
     device: str
-    """`cpu:0`, `gpu:1`."""
+    """`cpu:0`, `gpu:1`; for replicas, each one's device, joined by commas."""
     values: Callable[[], Any]
     """Gives a NumPy view or, for ragged and sparse data, a list with one entry per sample."""

@@ -1,0 +1,105 @@
+"""One module per framework. A module is imported only once the user has imported its framework.
+
+A module may define `loader(pipeline)`, `tensor(leaf)` and `fields(batch)`; each returns None for
+what is not its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from pipeline_checks.loaders import python
+from pipeline_checks.loaders.base import Feed, Loader, Tensor
+
+_MODULES = {
+    "keras": "keras",
+    "tensorflow": "tensorflow",
+    "datasets": "huggingface",
+    "torch": "torch",
+    "grain": "grain",
+    "jax": "jax",
+    "pandas": "pandas",
+}
+
+
+@functools.cache
+def _hooks(name: str, frameworks: tuple[str, ...]) -> list[Callable[[Any], Any]]:
+    modules = [importlib.import_module(f"{__name__}.{_MODULES[each]}") for each in frameworks]
+    return [getattr(module, name) for module in (*modules, python) if hasattr(module, name)]
+
+
+def _ask(name: str, value: Any) -> Any:
+    for hook in _hooks(name, tuple(filter(sys.modules.get, _MODULES))):
+        if (answer := hook(value)) is not None:
+            return answer
+    return None
+
+
+def tensor_of(leaf: Any) -> Tensor | None:
+    """`leaf` as a `Tensor`, if it is an array of any framework."""
+    return python.tensor(leaf) if type(leaf) is np.ndarray else _ask("tensor", leaf)
+
+
+def fields_of(batch: Any) -> dict[Any, Any] | None:
+    """The named parts of a mapping, named tuple, dataclass or data frame."""
+    return _ask("fields", batch)
+
+
+def is_factory(pipeline: Any) -> bool:
+    """Whether `pipeline` is a function that gives each epoch's batches."""
+    return callable(pipeline) and (isinstance(pipeline, type) or not _iterable(pipeline))
+
+
+def call_factory(factory: Callable[..., Any], epoch: int) -> Any:
+    """Call `factory`, with the epoch's number (from 0) if it takes one."""
+    return factory(epoch) if takes_epoch(factory) else factory()
+
+
+def takes_epoch(factory: Callable[..., Any]) -> bool:
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:
+        return False
+    for arguments in ((), (0,)):
+        with contextlib.suppress(TypeError):
+            signature.bind(*arguments)
+            # An optional first parameter is more often a batch size than the epoch.
+            return bool(arguments) or next(iter(signature.parameters), "") == "epoch"
+    raise TypeError(
+        f"The pipeline function needs the arguments {signature}; pass a function that takes "
+        "nothing, or only the epoch's number."
+    )
+
+
+def _iterable(value: Any) -> bool:
+    return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
+
+
+def loader_for(pipeline: Any) -> Loader:
+    if isinstance(pipeline, Loader):
+        return pipeline
+    data = isinstance(pipeline, str | bytes | dict) or tensor_of(pipeline) is not None
+    if data or not _iterable(pipeline):
+        raise TypeError(
+            f"A {type(pipeline).__name__} is not a pipeline; pass what the training loop reads: a "
+            "tf.data.Dataset, a DataLoader, any other iterable of batches, or a function that "
+            "returns one."
+        )
+    return _ask("loader", pipeline)
+
+
+def handing_over(run: Callable[[Feed], Any]) -> contextlib.AbstractContextManager[None]:
+    """While Python code reads, send the native reads that it makes in this thread through `run`."""
+    if sys.modules.get("tensorflow") is None:
+        return contextlib.nullcontext()
+    from pipeline_checks.loaders.tensorflow.reading import handing_over
+
+    return handing_over(run)

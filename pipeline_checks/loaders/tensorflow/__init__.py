@@ -1,0 +1,180 @@
+"""tf.data datasets, distributed datasets, and TensorFlow's tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline_checks.loaders.base import Feed, Loader, Origin, Structure, Tensor
+from pipeline_checks.loaders.tensorflow import diagnosis, functions, private, stages
+from pipeline_checks.loaders.tensorflow.reading import Bundler, TensorFlowFeed
+from pipeline_checks.loaders.tensorflow.stages import Chain, Prefix
+
+
+@functools.cache
+def _device(name: str) -> str:
+    spec = tf.DeviceSpec.from_string(name)
+    return f"{(spec.device_type or 'cpu').lower()}:{spec.device_index or 0}"
+
+
+def _ragged_rows(leaf: Any) -> list[Any]:
+    values = _ragged_rows(leaf.values) if isinstance(leaf.values, tf.RaggedTensor) else None
+    flat, splits = np.asarray(leaf.values) if values is None else values, leaf.row_splits.numpy()
+    return [flat[start:end] for start, end in zip(splits, splits[1:])]  # noqa: RUF007
+
+
+def _sparse_rows(leaf: Any) -> list[Any]:
+    leaf = tf.sparse.reorder(leaf)
+    indices, values = leaf.indices.numpy(), leaf.values.numpy()
+    splits = np.searchsorted(indices[:, 0], np.arange(int(leaf.dense_shape[0]) + 1))
+    pairs = zip(splits, splits[1:])  # noqa: RUF007
+    return [{"at": indices[a:b, 1:] + 1, "values": values[a:b]} for a, b in pairs]
+
+
+def _replicas(leaf: Any) -> Tensor | None:
+    parts = [part for value in leaf.values if (part := tensor(value))]
+    if len(parts) != len(leaf.values):
+        return None
+    devices = ",".join(part.device for part in parts)
+    if not parts[0].shape:
+        return Tensor((), devices, parts[0].values)
+    filled = [part for part in parts if part.shape[0]] or parts[:1]
+    same = len({part.shape[1:] for part in filled}) == 1 and None not in filled[0].shape
+
+    def values() -> Any:
+        each = [part.values() for part in filled]
+        return np.concatenate(each) if same else [row for part in each for row in part]
+
+    count = sum(part.shape[0] or 0 for part in parts)
+    return Tensor((count, *filled[0].shape[1:]) if same else (count, None), devices, values)
+
+
+def tensor(leaf: Any) -> Tensor | None:
+    if isinstance(leaf, tf.Tensor):
+
+        def view() -> np.ndarray:
+            try:
+                return np.asarray(memoryview(leaf))
+            except (BufferError, TypeError, ValueError, NotImplementedError):  # strings, bfloat16
+                return np.asarray(leaf)
+
+        return Tensor(tuple(leaf.shape), _device(leaf.backing_device), view)
+    if isinstance(leaf, tf.RaggedTensor):
+        device = _device(leaf.flat_values.backing_device)
+        return Tensor((int(leaf.nrows()), *leaf.shape[1:]), device, lambda: _ragged_rows(leaf))
+    if isinstance(leaf, tf.SparseTensor):
+        shape = (int(leaf.dense_shape[0]), None)
+        return Tensor(shape, _device(leaf.values.backing_device), lambda: _sparse_rows(leaf))
+    return _replicas(leaf) if isinstance(leaf, tf.distribute.DistributedValues) else None
+
+
+class DatasetLoader(Loader):
+    loop = "keras"
+    native = True
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return Chain(self.pipeline)
+
+    @functools.cached_property
+    def _bundler(self) -> Bundler:
+        return Bundler(self.pipeline.element_spec)
+
+    def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
+        return TensorFlowFeed(iterator, limit, (lambda: self._bundler) if bundle else None)
+
+    def close(self, iterator: Iterator[Any]) -> None:
+        private.release(iterator)
+
+    def length(self) -> int | None:
+        count = self.pipeline.cardinality
+        count = int(count() if callable(count) else count)
+        return count if count >= 0 else None
+
+    def prefixes(self) -> list[Prefix]:
+        return self._chain.prefixes()
+
+    def origin(self) -> Origin | None:
+        with contextlib.suppress(Exception):
+            if found := self._chain.origin():
+                return Origin(*found)
+        return None
+
+    def describe(self) -> Structure:
+        chain, leaves = self._chain, tf.nest.flatten(self.pipeline.element_spec)
+        shapes = [leaf.shape for leaf in leaves if hasattr(leaf, "shape")]
+        batch = None if chain.last_batch is None else chain.nodes[chain.last_batch]
+        sliced = chain.once() and chain.kinds[0] != "from_tensors" and "zip" not in chain.kinds
+        plain_rows = sliced and any(shape.rank == 0 for shape in shapes)
+        maps = [chain.nodes[at].function for at in chain.find("map")]
+        everything = list(stages.upstream(chain.nodes[-1]))
+        return Structure(
+            stages=tuple(map(stages.label, chain.nodes)),
+            suspects=diagnosis.suspects(chain),
+            length=self.length(),
+            finite=stages.finite(chain.nodes[-1]),
+            size=chain.size(),
+            passes=chain.passes(),
+            batch_size=batch.settings["batch_size"] if batch else None,
+            batched=True if batch else False if plain_rows else None,
+            collated=True,
+            rigid=all(shape.rank is not None and shape[1:].is_fully_defined() for shape in shapes)
+            and batch is not None,
+            shuffled=chain.shuffled(),
+            once=chain.once(),
+            resampled=any(node.kind == "sample_from_datasets" for node in everything)
+            and stages.finite(chain.nodes[-1]) is not True,
+            random=any(functions.draws(each) or functions.traced_draw(each) for each in maps),
+            cached=any(node.kind == "cache" for node in everything),
+        )
+
+    def save(self, iterator: Iterator[Any]) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            tf.train.Checkpoint(iterator=iterator).write(f"{folder}/state")
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    def restore(self, state: Any) -> Iterator[Any]:
+        iterator = self.open()
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in state.items():
+                Path(folder, name).write_bytes(content)
+            tf.train.Checkpoint(iterator=iterator).read(f"{folder}/state").assert_consumed()
+        return iterator
+
+
+class DistributedLoader(DatasetLoader):
+    def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
+        return TensorFlowFeed(iterator, limit)
+
+    def length(self) -> int | None:
+        # With several workers the claimed number is not what this one gets.
+        return None
+
+    def origin(self) -> Origin | None:
+        return None
+
+    def describe(self) -> Structure:
+        inner = DatasetLoader(private.undistributed(self.pipeline)).describe()
+        return Structure(
+            stages=(*inner.stages, "distribute"),
+            suspects=inner.suspects,
+            finite=inner.finite,
+            batched=True,
+            collated=True,
+            shuffled=inner.shuffled,
+            random=inner.random,
+            cached=inner.cached,
+        )
+
+
+def loader(pipeline: Any) -> Loader | None:
+    if isinstance(pipeline, tf.distribute.DistributedDataset):
+        return DistributedLoader(pipeline)
+    return DatasetLoader(pipeline) if isinstance(pipeline, tf.data.Dataset) else None

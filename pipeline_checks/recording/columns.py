@@ -1,0 +1,193 @@
+"""Reduces one leaf, a group of batches at a time, to its fingerprints and its summary."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from pipeline_checks.recording import padding
+from pipeline_checks.recording.data import Column, Leaf, Place
+from pipeline_checks.recording.fingerprint import Rows, fingerprints
+from pipeline_checks.recording.padding import Padding
+
+_EXAMPLES = 512
+_LOOKED_AT = 64
+_PROBES = 16
+_PROBED_SAMPLES = 200_000
+
+
+class Buffer:
+    """A growing array with no cost per piece."""
+
+    def __init__(self, dtype: type) -> None:
+        self._bytes, self._dtype = bytearray(), np.dtype(dtype)
+
+    def __len__(self) -> int:
+        return len(self._bytes) // self._dtype.itemsize
+
+    def extend(self, values: np.ndarray) -> None:
+        self._bytes += np.ascontiguousarray(values, self._dtype).reshape(-1).data
+
+    def array(self) -> np.ndarray:
+        """A view. The buffer cannot grow while there is one."""
+        return np.frombuffer(self._bytes, self._dtype)
+
+
+@functools.cache
+def _places(width: int, count: int) -> np.ndarray:
+    """Spread over a row, and off any regular grid, so that they meet every channel and column."""
+    if width <= count:
+        return np.arange(width)
+    return np.sort((np.arange(count) * 0.6180339887 % 1 * width).astype(np.intp))
+
+
+def _fit(values: np.ndarray, width: int) -> np.ndarray:
+    missing = width - values.shape[1]
+    return np.pad(values, ((0, 0), (0, missing))) if missing > 0 else values[:, :width]
+
+
+def _flat(rows: np.ndarray) -> np.ndarray:
+    flat = rows.reshape(len(rows), rows.size // max(len(rows), 1))
+    return flat.real if flat.dtype.kind == "c" else flat
+
+
+def _changes(flat: np.ndarray) -> np.ndarray:
+    return np.count_nonzero(flat[:, 1:] != flat[:, :-1], axis=1) + 1
+
+
+def dtype_of(rows: Rows) -> str | None:
+    if isinstance(rows, np.ndarray):
+        return rows.dtype.name
+    for row in rows:
+        if isinstance(row, np.ndarray):
+            if row.size:  # an empty list has no type of its own
+                return row.dtype.name
+        elif isinstance(row, str | bytes):
+            return "str"
+        elif isinstance(row, list | dict):
+            return "object"
+    return None
+
+
+def summarise(leaf: Leaf, rows: Rows, place_of: Callable[[int], Place]) -> None:
+    """Bring the leaf's range and its count of values that are not finite up to date."""
+    if not isinstance(rows, np.ndarray):
+        for index, row in enumerate(rows):
+            for part in row.values() if isinstance(row, dict) else [row]:
+                if isinstance(part, np.ndarray):
+                    summarise(leaf, part[None], lambda _, index=index: place_of(index))  # type: ignore[misc]
+        return
+    if not rows.size:
+        return
+    flat = _flat(rows)
+    low, high = float(flat.min()), float(flat.max())
+    if not (np.isfinite(low) and np.isfinite(high)):
+        for kind, test in (("NaN", np.isnan), ("inf", np.isinf)):
+            if len(bad := np.flatnonzero(test(flat).any(1))):
+                seen, first = leaf.non_finite.get(kind) or (0, place_of(int(bad[0])))
+                leaf.non_finite[kind] = (seen + len(bad), first)
+        if not (finite := np.isfinite(flat)).any():
+            return
+        low, high = float(flat[finite].min()), float(flat[finite].max())
+    if leaf.low is None or low < leaf.low[0]:
+        leaf.low = (low, place_of(int((flat == low).argmax()) // flat.shape[1]))
+    if leaf.high is None or high > leaf.high[0]:
+        leaf.high = (high, place_of(int((flat == high).argmax()) // flat.shape[1]))
+
+
+class _EpochBuffers:
+    def __init__(self) -> None:
+        self.plain = Buffer(np.uint64)
+        self.unpadded: Buffer | None = None
+        self.probes, self.changes = Buffer(np.float32), Buffer(np.uint16)
+
+
+class ColumnBuilder:
+    """Whether padding depends on the batch may only show later, so both readings are kept."""
+
+    def __init__(self, leaf: Leaf, probed: bool, given: Padding | None) -> None:
+        self.leaf, self.padding = leaf, given
+        self.settled = given is not None
+        """No padding is looked for any more."""
+        self._given, self._probed = given, probed
+        self._probe_width = 0
+        self._epochs: list[_EpochBuffers] = []
+
+    def begin_epoch(self) -> None:
+        self._epochs.append(_EpochBuffers())
+
+    def look_for_padding(self, groups: list[Rows], left: bool) -> None:
+        if not self.settled and (found := padding.guess(groups, left, None in self.leaf.shape)):
+            trivial = found == (False, 0) and len(self.leaf.shape) == 1
+            self.padding, self.settled = None if trivial else found, True
+
+    def settle(self) -> None:
+        """Keep to one reading from here on."""
+        self.padding = self._given = self._padding_in_use()
+        self.settled = True
+
+    def _padding_in_use(self) -> Padding | None:
+        return self.padding if None in self.leaf.shape else self._given
+
+    def hash(self, rows: Rows) -> np.ndarray:
+        return padding.unpadded(rows, self.padding) if self.padding else fingerprints(rows)
+
+    def add(self, rows: Rows) -> None:
+        epoch = self._epochs[-1]
+        if self.padding and isinstance(rows, np.ndarray) and epoch.unpadded is None:
+            epoch.unpadded = Buffer(np.uint64)
+            epoch.unpadded.extend(epoch.plain.array())
+        if epoch.unpadded is not None:
+            epoch.unpadded.extend(self.hash(rows))
+        seen = len(epoch.plain)
+        epoch.plain.extend(fingerprints(rows))
+        examples = self.leaf.examples
+        wanted = _EXAMPLES - (0 if examples is None else len(examples))
+        if not (self._probed or wanted) or not len(rows):
+            return
+        values, changes = self._look(rows if self._probed else rows[:wanted])
+        if examples is None:
+            self.leaf.examples = values[:wanted].astype(np.float64)
+            self._probe_width = min(_PROBES, values.shape[1])
+        elif wanted:
+            self.leaf.examples = np.vstack([examples, _fit(values[:wanted], examples.shape[1])])
+        if self._probed:
+            epoch.changes.extend(np.minimum(changes, 2**16 - 1))
+            if seen < _PROBED_SAMPLES:
+                probes = values[: _PROBED_SAMPLES - seen, _places(values.shape[1], _PROBES)]
+                with np.errstate(over="ignore"):
+                    epoch.probes.extend(_fit(probes, self._probe_width))
+
+    def _look(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Some values of each row, and how often neighbours differ. Text shows its length."""
+        if isinstance(rows, np.ndarray):
+            flat = _flat(rows)
+            tokens = rows.ndim == 2 and rows.dtype.kind in "iu" and rows.itemsize > 1
+            if tokens or None in self.leaf.shape:
+                return _fit(flat, max(1, min(flat.shape[1], _LOOKED_AT))), _changes(flat)
+            values = _fit(flat[:, _places(flat.shape[1], _LOOKED_AT)], max(1, min(flat.shape[1], _LOOKED_AT)))
+            return values, _changes(values)
+        if not any(isinstance(row, np.ndarray) for row in rows):
+            lengths = np.array([len(row) if hasattr(row, "__len__") else 1 for row in rows])
+            return lengths[:, None], lengths
+        values, changes = np.zeros((len(rows), _LOOKED_AT)), np.ones(len(rows), int)
+        for index, row in enumerate(rows):
+            if isinstance(row, np.ndarray) and row.size:
+                found, change = self._look(row[None])
+                values[index, : found.shape[1]], changes[index] = found[0], change[0]
+        return values, changes
+
+    def column(self, epoch: int) -> Column:
+        buffers = self._epochs[epoch]
+        self.leaf.padding = self._padding_in_use()
+        unpadded = buffers.unpadded if self.leaf.padding else None
+        hashes = (buffers.plain if unpadded is None else unpadded).array()
+        if not self._probed:
+            return Column(hashes)
+        probes = buffers.probes.array().reshape(-1, max(self._probe_width, 1))
+        return Column(hashes, probes, buffers.changes.array())
+
+    def forget(self) -> None:
+        self._epochs.clear()

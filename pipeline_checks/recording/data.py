@@ -1,0 +1,171 @@
+"""What is left of a pipeline's epochs once they are read: no batch, only fingerprints and summaries."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline_checks.display import count
+from pipeline_checks.findings import Finding
+from pipeline_checks.loaders.base import Structure
+from pipeline_checks.recording.fingerprint import combine
+from pipeline_checks.recording.layout import Path, name_of
+from pipeline_checks.recording.padding import Padding
+
+ALL_LEAVES: Path = ("<all>",)
+"""The one column of a recording that is too long to keep one per leaf."""
+
+
+class Place(NamedTuple):
+    """Both count from 1."""
+
+    epoch: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}, step {self.step:,}"
+
+
+@dataclass(frozen=True)
+class Column:
+    """One leaf over one epoch, with a row per sample."""
+
+    hashes: np.ndarray
+    probes: np.ndarray | None = None
+    """A few of each sample's values, from fixed places; for the first samples only."""
+    changes: np.ndarray | None = None
+    """How often neighbouring values differ: low for a blank or short sample."""
+
+
+@dataclass
+class Leaf:
+    """One leaf over all epochs. Each dict gives the place where its key was first seen."""
+
+    path: Path
+    axis: int | None
+    """The axis that counts samples."""
+    shapes: dict[tuple[int | None, ...], Place] = field(default_factory=dict)
+    """Enough of its shapes to show every length that each axis took."""
+    dtypes: dict[str, Place] = field(default_factory=dict)
+    devices: dict[str, Place] = field(default_factory=dict)
+    low: tuple[float, Place] | None = None
+    high: tuple[float, Place] | None = None
+    non_finite: dict[str, tuple[int, Place]] = field(default_factory=dict)
+    """For `NaN` and `inf`, how many samples have one."""
+    examples: np.ndarray | None = None
+    """Some values of the first samples."""
+    padding: Padding | None = None
+    constant: bool = True
+    """For a leaf with no batch axis: it is the same in every batch."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+    @property
+    def dtype(self) -> str:
+        return next(iter(self.dtypes), "object")
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """One sample's shape, with None where it varies."""
+        shapes = [tuple(n for i, n in enumerate(s) if i != self.axis) for s in self.shapes]
+        return tuple(first if set(rest) <= {first} else None for first, *rest in zip(*shapes))
+
+    @property
+    def scalar(self) -> bool:
+        return self.shape in ((), (1,))
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype not in ("str", "object")
+
+    @property
+    def real(self) -> bool:
+        return self.dtype.startswith("float")
+
+
+@dataclass
+class Epoch:
+    sizes: np.ndarray
+    """The number of samples at each step."""
+    columns: dict[Path, Column]
+    keys: np.ndarray | None
+    fresh: bool
+    """It began on a new iterator."""
+    complete: bool
+    """It reached the end of that iterator's pass."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def samples(self) -> int:
+        return int(self.sizes.sum())
+
+    def of(self, paths: list[Path]) -> np.ndarray:
+        """Each sample's fingerprint over some of its leaves."""
+        return combine(self.columns[path].hashes for path in sorted(paths, key=repr))
+
+    @functools.cached_property
+    def content(self) -> np.ndarray:
+        return self.of(list(self.columns)) if self.columns else np.empty(0, np.uint64)
+
+    @property
+    def ids(self) -> np.ndarray:
+        """Each sample's identity: its key if there is one, or else its content's fingerprint."""
+        return self.content if self.keys is None else self.keys
+
+
+def step_of(sizes: np.ndarray, position: int) -> int:
+    """The step, from 1, that delivered the sample at `position`."""
+    return int(np.searchsorted(np.cumsum(sizes, dtype=np.int64), position, side="right")) + 1
+
+
+@dataclass(repr=False)
+class Recording:
+    """Some epochs of a pipeline. It can be pickled, and assertions take it for the pipeline."""
+
+    __module__ = "pipeline_checks"
+
+    epochs: list[Epoch]
+    leaves: dict[Path, Leaf]
+    structure: Structure
+    loop: str
+    steps_per_epoch: int | None
+    batched: bool = True
+    fault: Finding | None = None
+    """The first thing that was wrong with its length, or that ended the reading."""
+    cut: bool = False
+    """Reading was given up before the last epoch's end, though nothing was wrong."""
+    oddities: list[Finding] = field(default_factory=list)
+    """What only shows while batches are at hand: changing structure, reused buffers."""
+
+    @property
+    def keyed(self) -> bool:
+        return bool(self.epochs) and self.epochs[0].keys is not None
+
+    @property
+    def per_sample(self) -> list[Leaf]:
+        """The leaves that have a column."""
+        return [self.leaves[p] for p in self.epochs[0].columns if p in self.leaves]
+
+    def __repr__(self) -> str:
+        steps = count(sum(epoch.steps for epoch in self.epochs), "batch")
+        samples = count(sum(epoch.samples for epoch in self.epochs), "sample")
+        return f"<Recording of {count(len(self.epochs), 'epoch')}: {steps}, {samples}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "format": FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("format") > FORMAT:
+            raise ValueError("This recording is from a later pipeline-checks; upgrade to open it.")
+        vars(self).update(state)
+
+
+FORMAT = 1

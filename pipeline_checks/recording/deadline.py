@@ -1,0 +1,159 @@
+"""Turns a pipeline that hangs into an exception.
+
+Python code is read in the caller's thread, so that its thread-local state works, and a watchdog
+interrupts it. Native code ignores interrupts, so it is read on a thread that can be left behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import queue
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+from pipeline_checks.loaders.base import Feed
+
+_T = TypeVar("_T")
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 1.0
+# Ignored by default, so a late one is harmless; and SIGALRM stays free for pytest-timeout.
+_SIGNAL = getattr(signal, "SIGURG", None)
+_END = object()
+
+_left_behind: list[threading.Thread] = []
+
+
+def abandoned() -> bool:
+    """Whether a reader is still stuck in native code, which can block the interpreter's exit."""
+    return any(thread.is_alive() for thread in _left_behind)
+
+
+class Stalled(BaseException):
+    """No batch came in time. Not an `Exception`, so that the pipeline does not swallow it."""
+
+
+def _start(target: Callable[[], object], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"pipeline-checks-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def _wait_for(thread: threading.Thread, seconds: float = _GRACE_SECONDS) -> None:
+    _left_behind[:] = [*filter(threading.Thread.is_alive, _left_behind), thread]
+    thread.join(seconds)
+
+
+def dispose(release: Callable[[], object], seconds: float = _GRACE_SECONDS) -> None:
+    """Run a clean-up that may itself block in native code."""
+    _wait_for(_start(release, "release"), seconds)
+
+
+class Deadline:
+    """Raises `Stalled` from a wait of over `timeout` seconds, or any wait after `seconds` in all."""
+
+    def __init__(self, timeout: float, seconds: float | None = None) -> None:
+        self.timeout = timeout
+        self.pending = 0
+        """Batches that a stalled native read had fetched but not handed over."""
+        self._end = math.inf if seconds is None else time.monotonic() + seconds
+        self._since: float | None = None
+
+    @property
+    def spent(self) -> bool:
+        return time.monotonic() >= self._end
+
+    def _overdue(self, since: float | None) -> bool:
+        return since is not None and (self.spent or time.monotonic() - since > self.timeout)
+
+    def __enter__(self) -> Self:
+        self._caller, self._done = threading.get_ident(), threading.Event()
+        self._signalled = bool(_SIGNAL) and threading.current_thread() is threading.main_thread()
+        if _SIGNAL and self._signalled:
+            self._previous = signal.signal(_SIGNAL, self._on_signal)
+        self._watchdog = _start(self._watch, "watchdog")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._watchdog.join()
+        if _SIGNAL and self._signalled:
+            signal.signal(_SIGNAL, self._previous or signal.SIG_DFL)
+
+    def _on_signal(self, *_: object) -> None:
+        if self._overdue(self._since):
+            raise Stalled
+
+    def _watch(self) -> None:
+        pause = _POLL_SECONDS
+        while not self._done.wait(pause):
+            pause = _POLL_SECONDS
+            if self._overdue(self._since):
+                if _SIGNAL and self._signalled:
+                    signal.pthread_kill(self._caller, _SIGNAL)
+                else:
+                    caller, error = ctypes.c_ulong(self._caller), ctypes.py_object(Stalled)
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(caller, error)
+                pause = 3 * _GRACE_SECONDS  # time to clean up, before the next interrupt
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """`function(*arguments)`, in this thread."""
+        self._since = time.monotonic()
+        try:
+            if self._since >= self._end:
+                raise Stalled
+            return function(*arguments)
+        finally:
+            self._since = None
+
+    def drain(self, feed: Feed) -> Iterator[Any]:
+        """What `feed` gives. It is read one or two items ahead, while the caller works."""
+        items: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(1)
+        stop = threading.Event()
+
+        def put(item: Any, error: BaseException | None = None) -> bool:
+            while not stop.is_set():
+                with contextlib.suppress(queue.Full):
+                    items.put((item, error), timeout=_POLL_SECONDS)
+                    return True
+            return False
+
+        def produce() -> None:
+            try:
+                all(map(put, feed))
+                put(_END)
+            except BaseException as error:
+                for each in filter(None, (error, error.__context__)):
+                    traceback.clear_frames(each.__traceback__)  # they hold the iterator
+                put(_END, error)
+
+        reader, item = _start(produce, "reader"), None
+        try:
+            while True:
+                item, error = self._next(items, feed)
+                if error is not None:
+                    raise error
+                if item is _END:
+                    return
+                yield item
+        finally:
+            stop.set()
+            if item is not _END:
+                feed.cancel()
+            _wait_for(reader)
+            if item is not _END:
+                dispose(feed.release)
+
+    def _next(self, items: queue.Queue[_T], feed: Feed) -> _T:
+        since, self.pending = time.monotonic(), 0
+        while not self._overdue(since):
+            with contextlib.suppress(queue.Empty):
+                return items.get(timeout=_POLL_SECONDS)
+            if (pending := feed.pending()) != self.pending:
+                since, self.pending = time.monotonic(), pending
+        raise Stalled

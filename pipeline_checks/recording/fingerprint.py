@@ -1,0 +1,149 @@
+"""64-bit fingerprints of samples, the same in every process and on every machine.
+
+A single number is its own fingerprint. Anything else is hashed with xxh3, less its trailing zero
+bytes, so that zero padding at the end changes nothing.
+"""
+
+from __future__ import annotations
+
+import numbers
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as xxh3
+
+from pipeline_checks.loaders import fields_of, tensor_of
+from pipeline_checks.recording.layout import refuse_deep
+
+Rows = np.ndarray | list[Any]
+"""One leaf of some samples: a numeric array with a batch axis, or one entry per sample."""
+
+_SHORT_ROW_BYTES = 2048  # up to here, copying a row out is quicker than making a view of it
+_NUMBERS = (numbers.Real, np.bool_)
+
+
+def _numeric(array: np.ndarray) -> np.ndarray | None:
+    kind = array.dtype.kind
+    if kind in "biufc" and array.dtype.isbuiltin != 2:
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    if kind in "mM":
+        return array.astype("int64")
+    if kind in "Vf" and array.dtype.names is None:  # bfloat16 and the like
+        return array.astype("float32")
+    return None
+
+
+def as_array(value: Any, depth: int = 0) -> Any:
+    """One sample's leaf as a numeric array if it is one, and otherwise as it is."""
+    refuse_deep(depth)
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        if all(isinstance(item, _NUMBERS) for item in value):
+            return as_array(np.asarray(value))
+        items = [as_array(item, depth + 1) for item in value]
+        shapes = {item.shape if isinstance(item, np.ndarray) else None for item in items}
+        return np.stack(items) if len(shapes) == 1 and None not in shapes else items
+    if (found := tensor_of(value)) is None:
+        return value
+    values = found.values()
+    if not isinstance(values, np.ndarray):
+        return values
+    return values.tolist() if (array := _numeric(values)) is None else array
+
+
+def as_rows(values: Any) -> Rows:
+    if isinstance(values, np.ndarray):
+        if (array := _numeric(values)) is not None:
+            return array
+        values = values.tolist()
+    if all(isinstance(value, str | bytes) for value in values):
+        return list(values)
+    rows = [as_array(value) for value in values]
+    if all(isinstance(r, _NUMBERS) or (isinstance(r, np.ndarray) and not r.ndim) for r in rows):
+        array = _numeric(np.asarray(rows))
+        return rows if array is None else array
+    return rows
+
+
+def _scalars(array: np.ndarray) -> np.ndarray:
+    """3, 3.0 and `np.int32(3)` are the same number."""
+    if array.dtype.kind != "f":
+        return array.astype(np.int64).view(np.uint64)
+    exact = array.astype(np.float64)
+    whole = (exact == np.rint(exact)) & (np.abs(exact) < 2.0**53)
+    bits = np.where(np.isnan(exact), np.nan, exact).view(np.int64)
+    return np.where(whole, np.where(whole, exact, 0).astype(np.int64), bits).view(np.uint64)
+
+
+def _without_trailing_zeros(row: np.ndarray) -> np.ndarray:
+    end, span = len(row), 64
+    while end and not row[end - 1]:
+        start = max(0, end - span)
+        end, span = start + len(row[start:end].tobytes().rstrip(b"\0")), span * 8
+    return row[:end]
+
+
+def _dense(array: np.ndarray) -> np.ndarray:
+    if array.ndim == 1 and array.dtype.kind != "c":
+        return _scalars(array)
+    if not array.size:
+        return np.full(len(array), xxh3(b""), np.uint64)
+    raw = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
+    rows: Iterable[Any]
+    if raw.shape[1] <= _SHORT_ROW_BYTES:
+        rows = raw.view(f"S{raw.shape[1]}").ravel().tolist()  # NumPy drops the trailing zeros
+    else:
+        rows = map(_without_trailing_zeros, raw)
+    return np.fromiter(map(xxh3, rows), np.uint64, len(array))
+
+
+def _one(value: Any, depth: int = 0) -> int:
+    refuse_deep(depth)
+    if isinstance(value, bytes):
+        return xxh3(value)
+    if isinstance(value, str):
+        return xxh3(value.encode("utf-8", "surrogatepass"))
+    value = as_array(np.asarray(value) if isinstance(value, _NUMBERS) else value, depth)
+    if isinstance(value, np.ndarray):
+        return int(_dense(value[None])[0])
+    if isinstance(value, str | bytes):
+        return _one(value)
+    if (parts := fields_of(value)) is not None:
+        value = [part for key in sorted(parts, key=repr) for part in (repr(key), parts[key])]
+    elif isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    elif not isinstance(value, list):
+        if type(value).__repr__ is not object.__repr__:
+            return _one(repr(value))
+        return _one(vars(value), depth + 1) if hasattr(value, "__dict__") else _one(pickle.dumps(value))
+    hashes = [_one(item, depth + 1) for item in value]
+    while hashes and hashes[-1] == xxh3(b""):  # strings are padded with empty ones
+        hashes.pop()
+    return xxh3(np.array(hashes, "<u8").tobytes())
+
+
+def fingerprints(rows: Rows) -> np.ndarray:
+    """One uint64 for each sample of one leaf."""
+    if isinstance(rows, np.ndarray):
+        return _dense(rows)
+    return np.fromiter(map(_one, rows), np.uint64, len(rows))
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser: one-to-one, and every bit of the input moves half of the output."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values
+
+
+def combine(leaves: Iterable[np.ndarray]) -> np.ndarray:
+    """The fingerprints of samples, from those of their leaves."""
+    total, *others = leaves
+    for leaf in others:
+        total = scramble(total)
+        total += leaf
+    return total

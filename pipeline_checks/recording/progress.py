@@ -1,0 +1,60 @@
+"""One line of progress for a long read, on a terminal only."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from pipeline_checks.display import count
+
+QUIET_SECONDS = 3.0
+_EVERY_SECONDS = 0.25
+_CLEAR = "\r\x1b[K"
+
+
+def _open_terminal() -> int | None:
+    if os.environ.get("CI") or os.environ.get("TERM") == "dumb":
+        return None
+    if "PYTEST_XDIST_WORKER" in os.environ:  # several would write over each other
+        return None
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return terminal()
+    return None
+
+
+def _stderr() -> int | None:
+    return os.dup(sys.stderr.fileno()) if sys.stderr.isatty() else None
+
+
+terminal: Callable[[], int | None] = _stderr
+"""Gives a new descriptor of the terminal, if there is one. The plugin looks past pytest's capture."""
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._due = self._start + QUIET_SECONDS
+        self._terminal: int | None = None
+
+    def update(self, epoch: int, batches: int, of: int | None) -> None:
+        if (now := time.monotonic()) < self._due:
+            return
+        if self._terminal is None:
+            self._terminal = _open_terminal()
+            if self._terminal is None:
+                self._due = float("inf")
+                return
+            os.write(self._terminal, b"\n")  # keep off the line that pytest is writing
+        self._due = now + _EVERY_SECONDS
+        done = f"{batches:,} of {count(of, 'batch')}" if of else count(batches, "batch")
+        line = f"reading epoch {epoch}: {done}, {now - self._start:.0f} s"
+        os.write(self._terminal, f"{_CLEAR}{line}".encode())
+
+    def close(self) -> None:
+        if self._terminal is not None:
+            os.write(self._terminal, _CLEAR.encode())
+            os.close(self._terminal)
+            self._terminal = None
