@@ -4,3 +4,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 pytest_plugins = ["pytester"]
+
+
+def pytest_collection():
+    """Give TensorFlow two logical CPUs, before any dataset fixes its devices."""
+    try:
+        import tensorflow as tf
+    except ImportError:
+        return
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

@@ -28,7 +28,9 @@ def positive(name: str, value: Any) -> float:
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
-    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+    if not any(
+        value is choice or (isinstance(value, str) and value == choice) for choice in choices
+    ):
         raise ValueError(f"{name} is {value!r}; pass one of {', '.join(map(repr, choices))}.")
 
 

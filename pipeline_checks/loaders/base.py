@@ -37,6 +37,8 @@ class Structure:
     finite: bool | None = None
     size: int | None = None
     """Samples that one pass should hold."""
+    total: int | None = None
+    """Where it is one rank's shard: the samples of all ranks."""
     passes: int = 1
     """How many times one iterator goes over those samples, if it ends."""
     batch_size: int | None = None

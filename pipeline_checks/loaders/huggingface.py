@@ -22,6 +22,12 @@ def stream_suspects(stream: Any, at: int) -> list[Suspect]:
             "the epoch that does the same.",
         ),
         Suspect(
+            ("not-resumable/order",),
+            at,
+            "A stream's state does not include the rows in its shuffle buffer.",
+            "shuffle before to_iterable_dataset(), so that there is no buffer.",
+        ),
+        Suspect(
             ("weak-shuffle",),
             at,
             "A stream is shuffled through a buffer, of 1,000 rows by default.",

@@ -57,7 +57,9 @@ class SessionLoader(Loader):
                 self._threads = tf.compat.v1.train.start_queue_runners(session, self._coordinator)
         while True:
             try:
-                batch = fetches(session) if callable(fetches) else session.run(fetches, self._feed_dict)
+                batch = (
+                    fetches(session) if callable(fetches) else session.run(fetches, self._feed_dict)
+                )
             except tf.errors.OutOfRangeError:
                 break
             yield batch

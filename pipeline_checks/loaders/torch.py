@@ -126,6 +126,7 @@ class DataLoaderLoader(Loader):
             length=self.length(),
             finite=finite,
             size=self._size(),
+            total=len(loader.dataset) if isinstance(sampler, data.DistributedSampler) else None,
             batch_size=batch_size,
             batched=True if loader.batch_sampler is not None else None,
             collated=loader.collate_fn is data.default_collate,

@@ -167,7 +167,9 @@ class ColumnBuilder:
             tokens = rows.ndim == 2 and rows.dtype.kind in "iu" and rows.itemsize > 1
             if tokens or None in self.leaf.shape:
                 return _fit(flat, max(1, min(flat.shape[1], _LOOKED_AT))), _changes(flat)
-            values = _fit(flat[:, _places(flat.shape[1], _LOOKED_AT)], max(1, min(flat.shape[1], _LOOKED_AT)))
+            values = _fit(
+                flat[:, _places(flat.shape[1], _LOOKED_AT)], max(1, min(flat.shape[1], _LOOKED_AT))
+            )
             return values, _changes(values)
         if not any(isinstance(row, np.ndarray) for row in rows):
             lengths = np.array([len(row) if hasattr(row, "__len__") else 1 for row in rows])

@@ -41,7 +41,9 @@ def raised(error: BaseException, at: Place) -> Finding:
 
 def stalled(stall: BaseException, at: Place, timeout: float) -> Finding:
     frames = traceback.extract_tb(_without_our_frames(stall).__traceback__)
-    own = [f for f in frames if "site-packages" not in f.filename and "/lib/python" not in f.filename]
+    own = [
+        f for f in frames if "site-packages" not in f.filename and "/lib/python" not in f.filename
+    ]
     return Finding(
         "stalls",
         f"no batch came for {timeout:g} s at {at}.",

@@ -116,7 +116,11 @@ def _one(value: Any, depth: int = 0) -> int:
     elif not isinstance(value, list):
         if type(value).__repr__ is not object.__repr__:
             return _one(repr(value))
-        return _one(vars(value), depth + 1) if hasattr(value, "__dict__") else _one(pickle.dumps(value))
+        return (
+            _one(vars(value), depth + 1)
+            if hasattr(value, "__dict__")
+            else _one(pickle.dumps(value))
+        )
     hashes = [_one(item, depth + 1) for item in value]
     while hashes and hashes[-1] == xxh3(b""):  # strings are padded with empty ones
         hashes.pop()

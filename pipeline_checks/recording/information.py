@@ -29,7 +29,11 @@ def bits_per_value(leaf: Leaf) -> float:
         rest = counts[:-1]  # the commonest value is background or padding
         if len(rest):
             fractional = (column != np.round(column, 2)).mean() > 0.5
-            measured = fractional and len(rest) > 0.9 * rest.sum() and (rows.shape[1] > 3 or len(rest) > 50)
+            measured = (
+                fractional
+                and len(rest) > 0.9 * rest.sum()
+                and (rows.shape[1] > 3 or len(rest) > 50)
+            )
             share = rest / rest.sum()
             bits.append(_BITS_PER_MEASUREMENT if measured else 1 - math.log2(share @ share))
             weights.append(rest.sum())
@@ -62,4 +66,6 @@ def rows_are_telling(leaves: Iterable[Leaf], samples: int = 1000) -> bool:
     if not numbers:
         return False
     rows = np.unique(np.hstack([part[: min(map(len, numbers))] for part in numbers]), axis=0)
-    return len(rows) >= _FEWEST_IDS and any(len(np.unique(column)) == len(rows) for column in rows.T)
+    return len(rows) >= _FEWEST_IDS and any(
+        len(np.unique(column)) == len(rows) for column in rows.T
+    )

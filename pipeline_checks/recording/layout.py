@@ -60,7 +60,9 @@ def output_leaves(node: Any, path: Path = ()) -> dict[Path, Any]:
     refuse_deep(len(path))
     if (_is_sequence(node) and _all_scalars(node)) or (parts := _parts(node)) is None:
         return {path: node}
-    return {p: v for key, part in parts.items() for p, v in output_leaves(part, (*path, key)).items()}
+    return {
+        p: v for key, part in parts.items() for p, v in output_leaves(part, (*path, key)).items()
+    }
 
 
 def _signature(node: Any) -> Any:
@@ -153,7 +155,8 @@ class Layout:
         if not at_root and (parts := _parts(first)):
             found = [(each, t.shape) for each in parts.values() if (t := tensor_of(each))]
             sideways = any(shape[1:2] == (size,) for _, shape in found) and any(
-                shape == (size,) and "int" in str(getattr(each, "dtype", "")) for each, shape in found
+                shape == (size,) and "int" in str(getattr(each, "dtype", ""))
+                for each, shape in found
             )
         return size == declared and fit > 0, round(fit, 6), many, -len(per_sample), sideways
 

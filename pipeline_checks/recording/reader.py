@@ -49,7 +49,11 @@ class Plan:
     seconds: float | None = None
     evaluating: bool = False
     """Keras starts each evaluation on a new iterator."""
-    visit: Callable[[Any], None] | None = None
+    whole_if_finite: bool = False
+    """`steps_per_epoch` only applies if the pipeline is not known to end."""
+    optional_key: bool = False
+    """`key` was written for another pipeline, and may not fit this one."""
+    visit: Callable[[Any, Place], None] | None = None
     """Is given every batch."""
     paddings: Mapping[Path, Padding | None] = field(default_factory=dict)
 
@@ -80,10 +84,14 @@ class Reader:
         if self._factory:
             takes_epoch(self._factory)
         self.loader: Loader | None = None if self._factory else loader_for(pipeline)
+        if plan.whole_if_finite and self.loader and self.loader.structure.finite:
+            self._plan = dataclasses.replace(plan, steps_per_epoch=None)
         self._loop = plan.loop or (self.loader.loop if self.loader else "restart")
         if plan.evaluating and self._loop == "keras":
             self._loop = "restart"
-        self._recorder = Recorder(plan.detail, plan.key, plan.batched, plan.paddings)
+        self._recorder = Recorder(
+            plan.detail, plan.key, plan.batched, plan.paddings, plan.optional_key
+        )
         self._deadline, self._progress = Deadline(plan.timeout, plan.seconds), Progress()
         self._iterator: Iterator[Any] | None = None
         self._length: int | None = None
@@ -121,7 +129,9 @@ class Reader:
             return function(*given) if native else self._deadline.call(function, *given)
         except Stalled as stall:
             at = Place(self._epoch, self._recorder.steps + self._deadline.pending + 1)
-            finding = None if self._deadline.spent else ending.stalled(stall, at, self._plan.timeout)
+            finding = (
+                None if self._deadline.spent else ending.stalled(stall, at, self._plan.timeout)
+            )
         except Exception as error:
             finding = ending.raised(error, Place(self._epoch, self._recorder.steps + 1))
         raise _Stop(finding)
@@ -190,7 +200,7 @@ class Reader:
                     break
                 recorder.add(item, loader.native)
                 if visit:
-                    visit(item)
+                    visit(item, Place(self._epoch, recorder.steps))
                 del item
                 self._progress.update(self._epoch, recorder.steps, limit or loader.structure.length)
                 if limit is None:
@@ -212,7 +222,9 @@ class Reader:
             self._next_look *= 2
             recent = self._recorder.recent(200_000)
             distinct = len(np.unique(recent))
-            if 0 < 50 * distinct <= len(recent) and rows_are_telling(self._recorder.leaves.values()):
+            if 0 < 50 * distinct <= len(recent) and rows_are_telling(
+                self._recorder.leaves.values()
+            ):
                 why = f"and goes round the same {distinct:,} samples"
         elif steps >= _GIVE_UP_STEPS and seconds > plan.timeout and plan.seconds is None:
             raise _Stop(None)
@@ -243,7 +255,7 @@ def _quietly(function: Callable[..., object], *given: Any) -> None:
 
 
 def read(
-    pipeline: Any, plan: Plan, more: Callable[[Recording], bool] | None = None
+    pipeline: Any, plan: Plan, more: Callable[[Recording, Origin | None], bool] | None = None
 ) -> tuple[Recording, Origin | None]:
     """Read the planned epochs, and further ones for as long as `more` asks.
 
@@ -253,14 +265,16 @@ def read(
         for _ in range(plan.epochs):
             if not reader.stopped:
                 reader.read_epoch()
-        recording = reader.recording()
-        while more and not reader.stopped and not recording.fault and more(recording):
-            reader.read_epoch()
+        recording, origin = reader.recording(), reader.loader and reader.loader.origin()
+        while more and not reader.stopped and not recording.fault and more(recording, origin):
+            for _ in range(1 + len(recording.epochs) // 4):
+                if not reader.stopped:
+                    reader.read_epoch()
             longer = reader.recording()
             if longer.cut or (longer.fault and longer.fault.code == "runs-out"):
                 break  # these epochs were our idea, so the pipeline need not have them
             recording = longer
-        return recording, reader.loader.origin() if reader.loader else None
+        return recording, origin
 
 
 def record(pipeline: Any, **options: Any) -> Recording:

@@ -36,7 +36,11 @@ def key_fingerprints(key: Callable[[Any], Any], batch: Any, size: int, batched: 
     for part in ids if several and ids else [ids]:
         found = tensor_of(part)
         values = found.values() if found else part
-        got = len(values) if (found.shape if found else isinstance(part, list | tuple | range)) else None
+        got = (
+            len(values)
+            if (found.shape if found else isinstance(part, list | tuple | range))
+            else None
+        )
         if got != size:
             what = f"a single {type(part).__name__}" if got is None else f"{got:,} ids"
             raise ValueError(
@@ -44,7 +48,13 @@ def key_fingerprints(key: Callable[[Any], Any], batch: Any, size: int, batched: 
                 "returns one id per sample, such as lambda batch: batch['id']."
             )
         rows = as_rows(values)
-        parts.append(fingerprints(rows.ravel() if np.shape(values[:1]) == (1, 1) and isinstance(rows, np.ndarray) else rows))
+        parts.append(
+            fingerprints(
+                rows.ravel()
+                if np.shape(values[:1]) == (1, 1) and isinstance(rows, np.ndarray)
+                else rows
+            )
+        )
     return combine(parts)
 
 
@@ -78,7 +88,9 @@ class Recorder:
         key: Callable[[Any], Any] | None,
         batched: bool | None,
         paddings: Mapping[Path, Padding | None],
+        optional_key: bool = False,
     ) -> None:
+        self._optional_key = optional_key
         self._detail, self._key, self._batched, self._paddings = detail, key, batched, paddings
         self.structure = Structure()
         self.layout: Layout | None = None
@@ -112,6 +124,13 @@ class Recorder:
 
     def _start(self, batch: Any, native: bool) -> Layout:
         self.layout = Layout(batch, self.structure, self._batched)
+        if self._key is not None and self._optional_key:
+            try:
+                key_fingerprints(
+                    self._key, batch, self.layout.size(batch), bool(self.layout.batched)
+                )
+            except (LookupError, TypeError, ValueError, AttributeError):
+                self._key = None
         self.leaves = {path: Leaf(path, axis) for path, axis in self.layout.axes.items()}
         if self._detail == "all" or (self._detail == "identity" and self._key is None):
             for path, leaf in self.leaves.items():
@@ -242,7 +261,9 @@ class Recorder:
                 if self._detail == "all":
 
                     def place_of(row: int, start: int = start) -> Place:
-                        return Place(epoch, first_step + int(ends.searchsorted(start + row, "right")))
+                        return Place(
+                            epoch, first_step + int(ends.searchsorted(start + row, "right"))
+                        )
 
                     summarise(builder.leaf, rows, place_of)
                 start += len(rows)
@@ -299,7 +320,10 @@ class Recorder:
         ]
 
     def oddities(self) -> list[Finding]:
-        return [*list(self._oddities.values())[:1], *(self._aliases.findings() if self._aliases else ())]
+        return [
+            *list(self._oddities.values())[:1],
+            *(self._aliases.findings() if self._aliases else ()),
+        ]
 
 
 def _copy(rows: Rows) -> Rows:

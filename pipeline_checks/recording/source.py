@@ -66,8 +66,13 @@ class Source:
         """For each delivered leaf that is one of the source's, which. Empty if they do not tally."""
         delivered = [leaf for leaf in recording.leaves.values() if leaf.axis is not None]
         pairs: dict[Path, Path] = {}
-        named: Callable[[Path, Path], bool] = lambda a, b: a[-1:] == b[-1:] and any(  # noqa: E731
-            isinstance(part, str) for part in a[-1:]
+        named: Callable[[Path, Path], bool] = (
+            lambda a, b: (
+                a[-1:] == b[-1:]
+                and any(  # noqa: E731
+                    isinstance(part, str) for part in a[-1:]
+                )
+            )
         )
         for alike in (tuple.__eq__, named, lambda *_: True):
             for path in self._leaves:
@@ -96,7 +101,9 @@ class Source:
         if not paths or not pairs.keys() >= set(paths):
             return None
         leaves = {pairs[path]: recording.leaves[path] for path in sorted(paths, key=repr)}
-        recipe = tuple((path, leaf.dtype, leaf.shape, leaf.padding) for path, leaf in leaves.items())
+        recipe = tuple(
+            (path, leaf.dtype, leaf.shape, leaf.padding) for path, leaf in leaves.items()
+        )
         if recipe not in self._known:
             buffer = Buffer(np.uint64)
             for chunk in self._chunks(leaves):

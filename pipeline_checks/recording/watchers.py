@@ -33,7 +33,9 @@ class AliasWatcher:
 
     def _digests(self, batch: Any) -> dict[Path, bytes]:
         leaves = self._layout.leaves(batch)
-        return {p: digest(leaf) for p, leaf in leaves.items() if self._layout.axes.get(p) is not None}
+        return {
+            p: digest(leaf) for p, leaf in leaves.items() if self._layout.axes.get(p) is not None
+        }
 
     def see(self, batch: Any) -> None:
         if self._steps >= _WATCHED_STEPS:

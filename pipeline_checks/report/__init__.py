@@ -1,1 +1,1 @@
-"""."""
+"""Findings and timings as text, Markdown and HTML."""

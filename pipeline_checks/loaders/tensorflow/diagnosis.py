@@ -57,7 +57,9 @@ def _caches(chain: Chain) -> Iterator[Suspect]:
         if any(map(reshuffles, before)):
             if not later:
                 proof = "every epoch after the first comes from the cache, in the same order."
-                yield Suspect(("frozen-shuffle",), at, cause, "call cache() before shuffle().", proof)
+                yield Suspect(
+                    ("frozen-shuffle",), at, cause, "call cache() before shuffle().", proof
+                )
             elif chain.last_batch is not None and chain.last_batch < at:
                 yield Suspect(
                     ("frozen-batches",),
@@ -91,7 +93,9 @@ def _splits(chain: Chain) -> Iterator[Suspect]:
                 "split before shuffling, or give that shuffle a seed and "
                 "reshuffle_each_iteration=False; list_files() takes shuffle=False."
             )
-        cause = f"{label(live[0])} draws a new order each pass, so {label(node)} picks other samples."
+        cause = (
+            f"{label(live[0])} draws a new order each pass, so {label(node)} picks other samples."
+        )
         yield Suspect(codes, at, cause, fix, shared=(id(live[0].dataset), node.kind))
 
 
@@ -111,7 +115,11 @@ def _zips(chain: Chain) -> Iterator[Suspect]:
             halves = a is not b and all(isinstance(spec, tf.TensorSpec) for spec in specs)
             proven = halves and (
                 (shared and (specs[0] != specs[1] or a.function.python is not b.function.python))
-                or (specs[0].shape.rank != 0 and specs[1].shape.rank == 0 and specs[1].dtype.is_integer)
+                or (
+                    specs[0].shape.rank != 0
+                    and specs[1].shape.rank == 0
+                    and specs[1].dtype.is_integer
+                )
             )
             yield Suspect(
                 ("misaligned",),
@@ -154,7 +162,10 @@ def _order(chain: Chain) -> Iterator[Suspect]:
             yield Suspect(("frozen-shuffle",), at, cause, fix)
         elif buffer >= 0 and (count is None or buffer < count):
             yield Suspect(
-                ("weak-shuffle", *(["unshuffled", "frozen-shuffle"] * (buffer < _ENOUGH_TO_SHUFFLE))),
+                (
+                    "weak-shuffle",
+                    *(["unshuffled", "frozen-shuffle"] * (buffer < _ENOUGH_TO_SHUFFLE)),
+                ),
                 at,
                 f"A buffer of {buffer:,} only mixes elements that are about that close in the source.",
                 f"use shuffle({count or 'the number of samples'}), or shuffle the stored data first.",
@@ -249,7 +260,9 @@ def _shape(chain: Chain) -> Iterator[Suspect]:
             second,
             f"The data is already batched by {label(chain.nodes[first])}.",
             "remove the second batch(), or use rebatch().",
-            "each batch is a stack of batches, with two batch axes." if loose and not ragged else "",
+            "each batch is a stack of batches, with two batch axes."
+            if loose and not ragged
+            else "",
         )
 
 
@@ -274,9 +287,11 @@ def _length(chain: Chain) -> Iterator[Suspect]:
             fix = "mend the condition, or leave what it drops out of size= and source=."
             yield Suspect(("empty", "missing-samples"), at, cause, fix)
         elif node.kind in ("take", "skip"):
-            unit = "batches, not samples" if chain.find(*BATCHING)[:1] < [at] and (
-                chain.last_batch is not None
-            ) else "samples"
+            unit = (
+                "batches, not samples"
+                if chain.find(*BATCHING)[:1] < [at] and (chain.last_batch is not None)
+                else "samples"
+            )
             fix = f"call {node.kind}() before batch()." if unit != "samples" else "mend its count."
             yield Suspect(("empty", "missing-samples"), at, f"{label(node)} counts {unit}.", fix)
         elif node.kind == "ignore_errors":
@@ -288,7 +303,9 @@ def _length(chain: Chain) -> Iterator[Suspect]:
             yield Suspect(("duplicate-samples/copies", "duplicate-samples"), at, cause, fix)
         if node.kind in BATCHING and node.settings["drop_remainder"]:
             cause = "drop_remainder=True discards the last, partial batch."
-            yield Suspect(("missing-samples/tail", "empty"), at, cause, "pass drop_remainder=False.")
+            yield Suspect(
+                ("missing-samples/tail", "empty"), at, cause, "pass drop_remainder=False."
+            )
     if chain.kinds[0] == "from_tensors":
         cause = "from_tensors() makes a single element of the whole array."
         yield Suspect(("missing-samples/count",), 0, cause, "use from_tensor_slices().")
@@ -306,7 +323,9 @@ def _devices(chain: Chain) -> Iterator[Suspect]:
         for later in range(at + 1, len(chain.nodes)):
             if chain.kinds[later] != "prefetch":
                 cause = f"A stage after {node.kind}() brings the batches back to the host."
-                yield Suspect(("wrong-device",), later, cause, f"make {node.kind}() the last stage.")
+                yield Suspect(
+                    ("wrong-device",), later, cause, f"make {node.kind}() the last stage."
+                )
 
 
 def _state(chain: Chain) -> Iterator[Suspect]:

@@ -76,7 +76,9 @@ def _find_draw(function: types.FunctionType | None, depth: int) -> tuple[str, bo
             value, text = known.get(op.argval), op.argval
         elif op.opname in ("LOAD_ATTR", "LOAD_METHOD") and value is not None:
             text += f".{op.argval}"
-            generator = isinstance(value, np.random.Generator | np.random.RandomState | random.Random)
+            generator = isinstance(
+                value, np.random.Generator | np.random.RandomState | random.Random
+            )
             if generator or value is np.random or value is random:
                 if op.argval not in _NO_DRAW:
                     return text, sure

@@ -175,5 +175,7 @@ class Chain:
         if any(n.kind in SHUFFLING or shuffles_inside(n) or n.kind == "random" for n in nodes):
             return True
         known = all(n.inputs or n.kind in _ARRAYS | FILES for n in nodes)
-        opaque = any(functions.calls_python(n.function) or functions.draws(n.function) for n in nodes)
+        opaque = any(
+            functions.calls_python(n.function) or functions.draws(n.function) for n in nodes
+        )
         return False if known and not opaque else None

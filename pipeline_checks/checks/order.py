@@ -1,0 +1,224 @@
+"""Whether the order changes from epoch to epoch in training, and stays put in evaluation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pipeline_checks.checks import chance
+from pipeline_checks.checks.offenders import batch_signatures
+from pipeline_checks.checks.passes import Window, epochs_as_windows, names
+from pipeline_checks.checks.subject import KEY, MoreEpochs, Results, Subject
+from pipeline_checks.checks.tally import among, distinct, signature
+from pipeline_checks.display import count, listing
+from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.recording.data import Epoch, Place, Recording, step_of
+
+_RESHUFFLE = "draw a new permutation of the samples at the start of each epoch."
+_MIX = "shuffle the samples before they are cut into batches, anew for each epoch."
+
+
+def _log_orders(ids: np.ndarray) -> float:
+    return chance.log_arrangements(np.unique(ids[:10_000], return_counts=True)[1])
+
+
+def _alike(windows: list[Window], same: Callable[[Window, Window], bool]) -> list[Window]:
+    """The largest group of windows that are the same as one of them."""
+    groups = ([a, *(b for b in windows[i + 1 :] if same(a, b))] for i, a in enumerate(windows[:4]))
+    return max(groups, key=len)
+
+
+def _beyond_chance(group: list[Window], windows: list[Window], log_ways: float) -> bool:
+    picking = 0 if len(group) == len(windows) else math.log(len(windows)) * len(group)
+    return log_ways * (len(group) - 1) - picking >= chance.CONVINCING
+
+
+def _in_stored_order(subject: Subject, window: Window) -> bool:
+    if subject.structure.shuffled is False and not subject.structure.permutes_batches:
+        return True
+    if (rows := subject.source_ids) is not None:
+        return np.array_equal(subject.as_in_source(window), rows[: len(window)])
+    columns = [window.ids]
+    for leaf in subject.recording.per_sample:
+        if leaf.scalar and leaf.numeric:
+            columns.append(window.column(lambda e, leaf=leaf: e.columns[leaf.path].hashes))  # type: ignore[misc]
+    return any(
+        (values[1:] >= values[:-1]).all() and _log_orders(values) > chance.CONVINCING
+        for values in columns
+    )
+
+
+def _takes_turns(ids: np.ndarray) -> bool:
+    """Labels that come in a fixed rotation say nothing about the samples behind them."""
+    return any(np.array_equal(ids[p:], ids[:-p]) for p in range(1, min(len(ids) // 2, 1025)))
+
+
+def changing_order(subject: Subject) -> Results:
+    windows = [w for w in subject.windows if len(w) * 2 >= len(subject.windows[0])]
+    identity = subject.identity
+    if len(windows) < 2 or (subject.recording.cut and not windows[1].whole):
+        yield from _order_by_structure(subject)
+        return
+
+    def same_order(a: Window, b: Window) -> bool:
+        return np.array_equal(a.ids[: len(b)], b.ids[: len(a)])
+
+    frozen = _alike(windows, same_order)
+    ways = _log_orders(min(frozen, key=len).ids)
+    if identity.blind and (identity.whole or (len(frozen) > 1 and _takes_turns(frozen[0].ids))):
+        yield from _order_by_structure(subject, "every sample is new in each epoch", KEY)
+    elif len(frozen) > 1 and _beyond_chance(frozen, windows, ways):
+        yield _frozen(subject, frozen)
+    elif len(frozen) == len(windows):
+        reason = f"{names(windows)} are alike, but too few samples differ to rule out chance."
+        yield (
+            MoreEpochs("frozen-shuffle", reason)
+            if ways
+            else Unchecked("frozen-shuffle", reason, KEY)
+        )
+    else:
+        yield from _changing_batches(subject)
+        if not subject.strict and not any(window.whole for window in windows):
+            yield from _order_by_structure(subject, needs="")
+
+
+def _order_by_structure(
+    subject: Subject,
+    reason: str = "no two whole passes were read",
+    needs: str = "more epochs= or max_seconds=",
+) -> Results:
+    found = list(subject.proven("frozen-shuffle", "frozen-batches"))
+    if subject.structure.shuffled is False and not subject.structure.permutes_batches:
+        found.append(subject.finding("unshuffled", "nothing shuffles the samples.", _RESHUFFLE))
+    stream = len(subject.recording.epochs) > 1 and not subject.recording.epochs[1].fresh
+    if found:
+        yield found[0]
+    elif needs and not (subject.strict and stream and needs != KEY):
+        yield Unchecked("frozen-shuffle", f"{reason}, so orders cannot be compared.", needs)
+
+
+def _frozen(subject: Subject, windows: list[Window]) -> Finding:
+    first = windows[0]
+    what = f"{names(windows)} deliver all {count(len(first), 'sample')}"
+    epoch = windows[1].place(0).epoch
+    if subject.structure.permutes_batches:
+        return subject.finding("frozen-batches", f"{what} in the same batches.", _MIX, epoch=epoch)
+    if _in_stored_order(subject, first):
+        fix = f"{_RESHUFFLE} If the code does, check that the shuffled result is the one used."
+        return subject.finding("unshuffled", f"{what} in their stored order.", fix, epoch=epoch)
+    fix = f"{_RESHUFFLE} A fixed seed must be combined with the epoch's number."
+    return subject.finding("frozen-shuffle", f"{what} in the same order.", fix, epoch=epoch)
+
+
+def _changing_batches(subject: Subject) -> Results:
+    windows = subject.windows
+    if any(window.number for window in windows):
+        windows = epochs_as_windows(subject.recording, subject.identity)
+    sizes = windows[0].run[0].sizes
+    sizes = sizes[sizes > 0]
+    if len(windows) < 2 or len(sizes) < 2 or sizes.max() < 2:
+        return
+    signatures = {id(w): batch_signatures(w.ids, w.run[0].sizes) for w in windows}
+    first = signatures[id(windows[0])]
+    if distinct(windows[0].ids) < len(windows[0]) / 2:
+        # Samples are told apart so poorly that different batches may look alike.
+        mixed = np.random.default_rng(0).permutation(windows[0].ids)
+        if (
+            distinct(first) < max(8, len(first) / 2)
+            or among(batch_signatures(mixed, sizes), first).mean() > 0.1
+        ):
+            return
+
+    def same_batches(a: Window, b: Window) -> bool:
+        return bool(among(signatures[id(b)], signatures[id(a)]).mean() >= 0.9)
+
+    frozen = _alike(windows, same_batches)
+    ways = chance.log_arrangements(sizes) - sum(
+        math.lgamma(times + 1) for times in np.unique(sizes, return_counts=True)[1].tolist()
+    )
+    message = f"{names(frozen)} are made of the same {len(sizes):,} batches, in another order."
+    if len(frozen) > 1 and _beyond_chance(frozen, windows, ways * 0.8):
+        yield subject.finding("frozen-batches", message, _MIX, epoch=frozen[1].first_epoch)
+    elif len(frozen) == len(windows):
+        yield MoreEpochs("frozen-batches", f"{message[:-1]}, which may be chance.")
+
+
+def first_difference(a: Epoch, b: Epoch) -> int | None:
+    """The first step at which two epochs differ in a sample or in a batch's size."""
+    steps = []
+    for ours, theirs in ((a.content, b.content), (a.ids, b.ids)):
+        if len(differing := np.flatnonzero(ours[: len(theirs)] != theirs[: len(ours)])):
+            steps.append(step_of(a.sizes, int(differing[0])))
+    if not np.array_equal(a.sizes, b.sizes):
+        shared = min(a.steps, b.steps)
+        steps.append(int(np.r_[a.sizes[:shared] != b.sizes[:shared], True].argmax()) + 1)
+    return min(steps, default=None)
+
+
+def how_they_differ(recording: Recording, a: Epoch, b: Epoch) -> tuple[bool, str]:
+    """Whether only the order differs, and that in words."""
+    if a.samples != b.samples:
+        return False, f"they have {a.samples:,} and {b.samples:,} samples"
+    if signature(a.content) == signature(b.content):
+        return True, "the same samples come in another order"
+    changed = [
+        leaf.name
+        for leaf in recording.per_sample
+        if leaf.path in b.columns and signature(a.of([leaf.path])) != signature(b.of([leaf.path]))
+    ]
+    new = int((~among(b.content, a.content)).sum())
+    return False, f"{new:,} of {count(b.samples, 'sample')} are different" + (
+        f" in {listing(changed)}" if changed else ", their fields being paired otherwise"
+    )
+
+
+def stable_order(subject: Subject) -> Results:
+    recording = subject.recording
+    epochs = recording.epochs[: -1 if recording.cut else None]
+    if len(epochs) < 2:
+        yield Unchecked("unstable-eval", "no two whole passes were read.", "more epochs=")
+        return
+    for number, epoch in enumerate(epochs[1:], 2):
+        if step := first_difference(epochs[0], epoch):
+            order_only, how = how_they_differ(recording, epochs[0], epoch)
+            yield subject.finding(
+                "unstable-eval",
+                f"passes 1 and {number} differ from step {step:,} on: {how}.",
+                "do not shuffle evaluation data; predictions no longer line up with its labels."
+                if order_only
+                else "choose the evaluation samples once, and give them no random transform.",
+                *["unstable-eval/content"] * (not order_only),
+                "unstable-eval",
+                epoch=number,
+                step=step,
+            )
+            return
+    if 0 < _log_orders(epochs[0].ids) * (len(epochs) - 1) < chance.CONVINCING:
+        yield MoreEpochs("unstable-eval", "so few samples may keep their order by chance.")
+
+
+def same_runs(runs: Sequence[Subject]) -> Results:
+    first, second = (run.recording for run in runs)
+    for number, (a, b) in enumerate(zip(first.epochs, second.epochs), 1):
+        if first.cut or second.cut:
+            yield Unchecked(
+                "irreproducible", "the builds were not read to the end.", "more max_seconds="
+            )
+            return
+        if step := first_difference(a, b):
+            order_only, how = how_they_differ(first, a, b)
+            yield runs[0].finding(
+                "irreproducible",
+                f"two builds differ from {Place(number, step)} on: {how}.",
+                "seed every shuffle and split."
+                if order_only
+                else "seed every split and transform; where threads or workers share a generator, "
+                "seed each sample's draw from its index and the epoch.",
+                *["irreproducible/content"] * (not order_only),
+                "irreproducible",
+                epoch=number,
+                step=step,
+            )
+            return

@@ -1,0 +1,123 @@
+"""Compares multisets of fingerprints in little more memory than they take themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipeline_checks.recording.fingerprint import scramble
+
+_AT_ONCE = 1 << 19
+_PARTS = 32
+_KEPT = 1000
+
+
+@dataclass
+class Offenders:
+    count: int = 0
+    first: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    """The lowest of their positions."""
+
+    def add(self, positions: np.ndarray) -> None:
+        self.count += len(positions)
+        self.first = np.sort(np.concatenate([self.first, positions]))[:_KEPT].copy()
+
+
+@dataclass
+class Tally:
+    """Delivered samples against the source's rows, or against "each once" if there is none."""
+
+    repeated: Offenders = field(default_factory=Offenders)
+    unknown: Offenders = field(default_factory=Offenders)
+    missing: Offenders = field(default_factory=Offenders)
+    distinct: int = 0
+    copies: int = 0
+    """Every sample came a multiple of this many times."""
+    most: int = 0
+
+
+def _parts(ids: np.ndarray, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Positions and fingerprints, split so that equal fingerprints share a part."""
+    if count == 1:
+        yield np.arange(len(ids)), ids
+        return
+    part = np.empty(len(ids), np.uint8)
+    for start in range(0, len(ids), _AT_ONCE):
+        part[start : start + _AT_ONCE] = scramble(ids[start : start + _AT_ONCE]) % np.uint64(count)
+    for number in range(count):
+        positions = np.flatnonzero(part == number)
+        yield positions, ids[positions]
+
+
+def _occurrences(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return ordered.searchsorted(values, "right") - ordered.searchsorted(values)
+
+
+def _beyond(ids: np.ndarray, ordered: np.ndarray, allowed: np.ndarray | int) -> np.ndarray:
+    """Where a fingerprint comes again after its allowed number of times."""
+    surplus = np.arange(len(ids)) - ordered.searchsorted(ordered) >= allowed
+    return np.argsort(ids, kind="stable")[surplus] if surplus.any() else np.empty(0, np.intp)
+
+
+def tally(ids: np.ndarray, source: np.ndarray | None = None) -> Tally:
+    result = Tally()
+    count = 1 if len(ids) + (0 if source is None else len(source)) <= _AT_ONCE else _PARTS
+    sources = _parts(ids[:0] if source is None else source, count)
+    for (positions, part), (rows, wanted) in zip(_parts(ids, count), sources):
+        got, due = np.sort(part), np.sort(wanted)
+        times = np.diff(np.flatnonzero(np.r_[True, got[1:] != got[:-1], True])) if len(got) else []
+        result.distinct += len(times)
+        result.most = max(result.most, int(np.max(times, initial=0)))
+        result.copies = int(np.gcd.reduce(np.r_[result.copies, times].astype(np.int64)))
+        if source is None:
+            if len(times) < len(got):
+                result.repeated.add(positions[_beyond(part, got, 1)])
+        elif not np.array_equal(got, due):
+            surplus = _beyond(part, got, _occurrences(due, got))
+            known = _occurrences(due, part[surplus]) > 0
+            result.repeated.add(positions[surplus[known]])
+            result.unknown.add(positions[surplus[~known]])
+            result.missing.add(rows[_beyond(wanted, due, _occurrences(got, due))])
+    return result
+
+
+def signature(ids: np.ndarray) -> int:
+    """Equal for equal multisets."""
+    chunks = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
+    return sum(int(scramble(chunk).sum()) for chunk in chunks) % 2**64
+
+
+def distinct(ids: np.ndarray) -> int:
+    ordered = np.sort(ids)
+    return int((ordered[1:] != ordered[:-1]).sum()) + bool(len(ids))
+
+
+def among(ids: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each of `ids`, whether `others` has it."""
+    if not len(others):
+        return np.zeros(len(ids), bool)
+    ordered, order = np.sort(others), np.argsort(ids)
+    found = np.empty(len(ids), bool)
+    wanted = ids[order]  # searching in order is several times quicker
+    found[order] = ordered[np.minimum(ordered.searchsorted(wanted), len(ordered) - 1)] == wanted
+    return found
+
+
+def matched(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions in `a` and in `b` of what comes exactly once in each, in the order of `a`."""
+
+    def singles(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(ids)
+        differs = ids[order][1:] != ids[order][:-1]
+        order = order[(np.r_[True, differs] & np.r_[differs, True])[: len(ids)]]
+        return ids[order], order
+
+    (ours, here), (theirs, there) = singles(a), singles(b)
+    if not len(ours) or not len(theirs):
+        return here[:0], there[:0]
+    at = np.minimum(theirs.searchsorted(ours), len(theirs) - 1)
+    partner = np.full(len(a), -1)
+    partner[here] = np.where(theirs[at] == ours, there[at], -1)
+    return np.flatnonzero(partner >= 0), partner[partner >= 0]
