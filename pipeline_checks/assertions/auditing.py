@@ -23,7 +23,8 @@ from pipeline_checks.checks import leakage, order, partition, skew, whole
 from pipeline_checks.checks.subject import Subject
 from pipeline_checks.findings import AUDIT_CODES, Finding, PipelineAssertionError, public
 from pipeline_checks.recording import Plan
-from pipeline_checks.report.result import Examined, Report
+from pipeline_checks.report import examined
+from pipeline_checks.report.result import Report
 
 _NAMES = ("the training data", "the validation data")
 
@@ -145,7 +146,7 @@ def audit(
         [result for result in results if isinstance(result, Finding)],
         [result for result in results if not isinstance(result, Finding)],
     )
-    events.publish(Examined(run.subjects[: len(mains) + (validation is not None)]))
+    examined.publish(run.subjects[: len(mains) + (validation is not None)])
     events.publish(report)
     return report
 

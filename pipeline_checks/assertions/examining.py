@@ -15,7 +15,8 @@ from pipeline_checks.loaders.base import Origin
 from pipeline_checks.recording import Plan, Recording, read
 from pipeline_checks.recording.reader import given_up
 from pipeline_checks.recording.source import Source
-from pipeline_checks.report.result import Examined, Report
+from pipeline_checks.report import examined
+from pipeline_checks.report.result import Report
 
 Result = Finding | Unchecked
 Check = Callable[[Subject], Iterable[Result]]
@@ -116,7 +117,7 @@ def conclude(results: Iterable[Result], *subjects: tuple[str, Subject]) -> None:
         if isinstance(result, Unchecked)
     ]
     if subjects:
-        events.publish(Examined(subjects))
+        examined.publish(subjects)
     if findings:
         events.publish(Report(findings))
         raise PipelineAssertionError(findings)

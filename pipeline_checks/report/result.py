@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pipeline_checks.checks.subject import Subject
 from pipeline_checks.display import as_html, count
 from pipeline_checks.findings import Finding, Unchecked
 
@@ -30,10 +28,3 @@ class Report:
         unchecked = "".join(f"<li>{as_html(each)}</li>" for each in self.unchecked)
         rest = f"<p>Not checked:</p><ul>{unchecked}</ul>" if unchecked else ""
         return f"<div><p><b>{count(len(self.findings), 'finding')}</b></p>{findings}{rest}</div>"
-
-
-@dataclass(frozen=True)
-class Examined:
-    """Published with each verdict, for whoever wants to draw what was read."""
-
-    subjects: Sequence[tuple[str, Subject]]

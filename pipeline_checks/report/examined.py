@@ -1,0 +1,40 @@
+"""Publishes what each verdict was based on, if a report is going to draw it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pipeline_checks import events
+
+if TYPE_CHECKING:
+    from pipeline_checks.checks.subject import Subject
+
+wanted = False
+"""The plugin sets this while it collects for a page with plots."""
+
+
+def publish(subjects: Sequence[tuple[str, Subject]]) -> None:
+    """Publish a small record of each named subject. Nothing keeps the recordings."""
+    if not wanted:
+        return
+    from pipeline_checks.report.sketch import sketch
+
+    call, where = _caller()
+    for name, subject in subjects:
+        if drawn := sketch(subject):
+            events.publish({"kind": "sketch", "name": name, "call": call, "where": where, **drawn})
+
+
+def _caller() -> tuple[str, str]:
+    """The public function that is running, and the file and line that called it."""
+    call, frame = "", sys._getframe()
+    while frame.f_back and (module := frame.f_globals.get("__name__", "")).startswith(
+        "pipeline_checks."
+    ):
+        if module != "pipeline_checks.findings":  # not the wrapper of entry points
+            call = frame.f_code.co_name
+        frame = frame.f_back
+    return call, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
