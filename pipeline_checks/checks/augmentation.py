@@ -28,10 +28,6 @@ def augmentation(subject: Subject) -> Results:
     yield from found or proofs[:1] or observed
 
 
-def _content(window: Window) -> np.ndarray:
-    return window.column(lambda epoch: epoch.content)
-
-
 def _observe(subject: Subject) -> Results:
     windows, identity = subject.windows, subject.identity
     meant = subject.augmented or (
@@ -47,7 +43,7 @@ def _observe(subject: Subject) -> Results:
     met, changed = 0, 0
     for a, b in itertools.pairwise(windows):
         seen = among(b.ids, a.ids) if followed else np.ones(len(b), bool)
-        new = int((seen & ~among(_content(b), _content(a))).sum())
+        new = int((seen & ~among(b.content, a.content)).sum())
         if not followed:  # what one pass dropped is new in the next, augmented or not
             dropped = subject.size - len(a) if subject.size else subject.batch_size - 1
             new -= min(new, dropped) if len(set(a.run[0].sizes.tolist())) == 1 else 0
@@ -72,7 +68,7 @@ def _by_sample(subject: Subject, windows: list[Window], met: int) -> Finding | U
 
 
 def _probes(leaf: Leaf, window: Window) -> np.ndarray:
-    values = window.column(lambda epoch: epoch.columns[leaf.path].probes)  # type: ignore[arg-type, return-value]
+    values = window.probes(leaf.path)
     return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
 
 
@@ -93,11 +89,7 @@ def _by_position(subject: Subject, windows: list[Window], followed: bool) -> Res
     """Behind a working shuffle, draws that repeat meet other samples each time."""
     decided = False
     for leaf in subject.recording.per_sample:
-        if (
-            not leaf.numeric
-            or None in leaf.shape
-            or windows[0].run[0].columns[leaf.path].probes is None
-        ):
+        if not leaf.numeric or None in leaf.shape or not len(windows[0].probes(leaf.path)):
             continue
         probes = [_probes(leaf, window) for window in windows[:4]]
         evidence = _Echoes()
@@ -172,7 +164,7 @@ class _Echoes:
 def _same_place_same_draw(subject: Subject, windows: list[Window]) -> Results:
     """For any transform: a sample that happens to land where it was before looks as it did."""
     stayed = stayed_same = met = met_same = 0
-    contents = [_content(window) for window in windows]
+    contents = [window.content for window in windows]
     for (a, ours), (b, theirs) in itertools.combinations(zip(windows, contents), 2):
         shared = min(len(a), len(b))
         same_place = a.ids[:shared] == b.ids[:shared]

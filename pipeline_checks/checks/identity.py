@@ -75,7 +75,7 @@ def identify(recording: Recording) -> Identity:
                 return whole
             if _is_an_id(recording, chosen, recurs[anchor]):
                 return Identity(chosen, telling=telling([anchor]) or telling(chosen))
-    if everything >= _RECURS:
+    if everything >= _RECURS or (whole.telling and distinct(epochs[0].content) <= samples / 2):
         return whole
     stable = grown([], 1 - _SLACK)
     return Identity(stable or paths, whole=not stable, telling=False, blind=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.passes import Window
+from pipeline_checks.checks.repeats import same_batches
 from pipeline_checks.checks.subject import Subject
 from pipeline_checks.checks.tally import distinct
 from pipeline_checks.recording.data import Leaf, Recording
@@ -29,12 +30,12 @@ def label_leaves(recording: Recording) -> list[Leaf]:
 
 def classes_of(leaf: Leaf, window: Window) -> tuple[np.ndarray, bool]:
     """Each sample's class from 0, and whether these are quartiles of a continuous target."""
-    values = window.column(lambda epoch: epoch.columns[leaf.path].hashes)[:_MOST_SAMPLES]
+    values = window.hashes(leaf.path)[:_MOST_SAMPLES]
     kinds, classes = np.unique(values, return_inverse=True)
-    probes = window.run[0].columns[leaf.path].probes
-    if len(kinds) <= len(values) / 2 or probes is None or not leaf.scalar:
+    probes = window.probes(leaf.path)
+    if len(kinds) <= len(values) / 2 or not len(probes) or not leaf.scalar:
         return classes, False
-    target = window.column(lambda epoch: epoch.columns[leaf.path].probes)[: len(values), 0]  # type: ignore[arg-type, return-value]
+    target = probes[: len(values), 0]
     edges = np.quantile(np.nan_to_num(target), [0.25, 0.5, 0.75])
     return np.unique(edges.searchsorted(target), return_inverse=True)[1], True
 
@@ -53,9 +54,7 @@ def bucketed_by_length(subject: Subject, window: Window) -> bool:
     for leaf in subject.recording.per_sample:
         tokens = len(leaf.shape) == 1 and leaf.dtype.startswith("int") and not leaf.scalar
         if (tokens or None in leaf.shape or not leaf.numeric) and not is_label(leaf.path):
-            if window.run[0].columns[leaf.path].changes is None:
-                continue
-            lengths = window.column(lambda e, leaf=leaf: e.columns[leaf.path].changes)  # type: ignore[misc]
+            lengths = window.changes(leaf.path)
             varied = distinct(lengths) > 4
             if varied and explained_by(lengths.astype(float), window.batches) > 0.5:
                 return True
@@ -78,7 +77,7 @@ def repeats_follow_labels(subject: Subject) -> bool:
     if not subject.training or subject.identity.blind or not subject.identity.telling:
         return False
     ids = window.ids[:_MOST_SAMPLES]
-    if distinct(ids) == len(ids):
+    if distinct(ids) == len(ids) or same_batches(window):
         return False
     _, first, times = np.unique(ids, return_index=True, return_counts=True)
     for leaf in label_leaves(subject.recording):
@@ -87,7 +86,10 @@ def repeats_follow_labels(subject: Subject) -> bool:
             continue
         members = np.bincount(classes[first], minlength=classes.max() + 1)
         drawn = np.bincount(classes[first], times, minlength=len(members))
-        if grouped_on_purpose(classes, window.batches[: len(classes)]):
+        if (
+            grouped_on_purpose(classes, window.batches[: len(classes)])
+            and times.min() < times.max()
+        ):
             return True
         rare = np.isin(classes[first], np.flatnonzero(members < members.max() * 0.7))
         if rare.any():

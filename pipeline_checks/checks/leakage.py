@@ -28,9 +28,8 @@ def _comparable(a: Recording, b: Recording) -> list[Leaf]:
 
     def alike(leaf: Leaf) -> bool:
         other = ours.get(leaf.path)
-        if (
-            other is None
-            or other.padding != leaf.padding
+        if other is None or (
+            other.padding != leaf.padding
             and any(p and p.bits for p in (other.padding, leaf.padding))
         ):
             return False
@@ -62,7 +61,7 @@ def _keys_are_global(a: Subject, b: Subject) -> bool:
         if is_label(path) and len(here) and not a.recording.leaves[path].real:
             return bool((ours.of([path])[here] == theirs.of([path])[there]).mean() > 0.95)
     return not all(
-        0 < epoch.samples and epoch.ids.max() < epoch.samples for epoch in (ours, theirs)
+        epoch.samples > 0 and epoch.ids.max() < epoch.samples for epoch in (ours, theirs)
     )
 
 
@@ -161,7 +160,7 @@ def _telling(subject: Subject, leaves: list[Leaf], others: int) -> np.ndarray:
     epochs = subject.recording.epochs
     bits = np.zeros(sum(epoch.samples for epoch in epochs))
     for leaf in leaves:
-        changes = _all(subject, lambda epoch, leaf=leaf: epoch.columns[leaf.path].changes)  # type: ignore[misc]
+        changes = _all(subject, lambda epoch, leaf=leaf: epoch.columns[leaf.path].changes)
         bits += changes * bits_per_value(leaf)
     return bits >= enough_bits(epochs[0].samples * others / len(subject.recording.epochs))
 

@@ -45,7 +45,11 @@ def mixing(subject: Subject) -> Results:
         yield found
     elif not comparisons and (subject.strict or not labels.label_leaves(subject.recording)):
         reason = "no sample could be followed from one epoch to the next."
-        yield Unchecked("weak-shuffle", reason, f"source= or {KEY}")
+        yield Unchecked(
+            "weak-shuffle",
+            reason,
+            "source= or epochs=2" if len(subject.windows) < 2 else f"source= or {KEY}",
+        )
 
 
 def _labels(

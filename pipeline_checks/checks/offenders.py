@@ -1,104 +1,135 @@
-"""Names the samples that a coverage finding is about, and tells some harmless repeats."""
+"""Coverage findings, which name the samples that they are about and the steps at which they came."""
 
 from __future__ import annotations
+
+from collections import Counter
 
 import numpy as np
 
 from pipeline_checks.checks.passes import Window
 from pipeline_checks.checks.subject import Subject
-from pipeline_checks.checks.tally import Offenders, Tally, distinct, tally
-from pipeline_checks.display import MAX_OFFENDERS, listing
-from pipeline_checks.recording.fingerprint import scramble
+from pipeline_checks.checks.tally import Offenders, Tally
+from pipeline_checks.display import MAX_OFFENDERS, count, listing
+from pipeline_checks.findings import Finding
 
 _LARGEST_ID = 2**40  # fingerprints this small are whole numbers that stand for themselves
 
 
-def missing(rows: Offenders, size: int, noun: str = "source row") -> str:
+def missing(rows: Offenders, noun: str = "source row") -> str:
     if not rows.count:
         return ""
     gaps, pattern = set(np.diff(rows.first).tolist()), ""
-    if rows.count > 2 and gaps == {1} and rows.count in (len(rows.first), size - rows.first[0]):
-        return f"\nMissing: {noun}s {rows.first[0]} to {rows.first[0] + rows.count - 1}."
+    if rows.count > 2 and rows.last - rows.first[0] + 1 == rows.count:
+        return f"\nMissing: {noun}s {rows.first[0]} to {rows.last}."
     if rows.count > 2 and len(gaps) == 1 and gaps != {1}:
         pattern = f", one in every {gaps.pop():,}: look for a slice that ends one short"
     shown = listing(rows.first[:MAX_OFFENDERS], rows.count)
     return f"\nMissing: {noun}{'s' * (rows.count > 1)} {shown}{pattern}."
 
 
-def missing_numbers(ids: np.ndarray, size: int) -> str:
-    """Ids that all lie in `range(size)` say themselves which are missing."""
+def _lost(subject: Subject, window: Window, counts: Tally, in_source: bool) -> str:
+    if not window.whole or in_source:
+        return missing(counts.missing) * window.whole
+    size, ids = subject.size or 0, window.ids
     if not len(ids) or ids.max() >= size:
         return ""
-    absent, rows = np.ones(size, bool), Offenders()
+    absent, rows = np.ones(size, bool), Offenders()  # ids within range(size) name themselves
     absent[ids.view(np.int64)] = False
     for start in range(0, size, 2**19):
         rows.add(start + np.flatnonzero(absent[start : start + 2**19]))
-    return missing(rows, size, "id")
+    return missing(rows, "id")
 
 
 def _step(window: Window, position: int) -> str:
     place = window.place(position)
-    return f"step {place.step:,}" if window.number is None else str(place)
+    return str(place) if window.number else f"step {place.step:,}"
 
 
-def steps(window: Window, found: Offenders) -> str:
-    return listing(dict.fromkeys(_step(window, at) for at in found.first[:100].tolist()))
-
-
-def repeated(window: Window, found: Offenders, ids: np.ndarray, rows: np.ndarray | None) -> str:
-    lines = []
-    for position in found.first[:MAX_OFFENDERS].tolist():
+def _repeated(subject: Subject, window: Window, counts: Tally, in_source: bool) -> str:
+    ids, rows = (
+        (subject.as_in_source(window), subject.source_ids) if in_source else (window.ids, None)
+    )
+    lines: Counter[tuple[str, str]] = Counter()
+    for position in counts.repeated.first[:MAX_OFFENDERS].tolist():
         one, step = ids[position], _step(window, position)
         earlier = _step(window, int((ids == one).argmax()))
         if rows is not None:
             name = f"source row {(rows == one).argmax()}"
         else:
-            name = f"id {one}" if one < _LARGEST_ID else "a sample"
-        lines.append(f"{name} ({f'twice in {step}' if step == earlier else f'{earlier}, {step}'})")
-    return listing(lines, found.count)
+            name = f"id {one}" if one < _LARGEST_ID else ""
+        lines[name, f"again in {step}" if step == earlier else f"{earlier} and {step}"] += 1
+    words = [
+        f"{name or count(times, 'sample')} ({where})" for (name, where), times in lines.items()
+    ]
+    rest = counts.repeated.count - lines.total()
+    return f"\nRepeated: {listing(words, len(words) + rest)}." if words else ""
 
 
-def batch_signatures(ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """One number per batch, the same for the same samples in any order."""
-    sizes = sizes[sizes > 0].astype(np.int64)
-    return np.add.reduceat(scramble(ids), np.cumsum(sizes) - sizes) if len(sizes) else ids[:0]
+def duplicates(
+    subject: Subject,
+    window: Window,
+    counts: Tally,
+    *,
+    in_source: bool = False,
+    collapsed: bool = False,
+    sure: bool = True,
+) -> Finding:
+    first, size, total = int(counts.repeated.first[0]), subject.size, len(window)
+    if collapsed:
+        message = f"draws its {total:,} samples from only {counts.distinct:,} different ones."
+        fix = "check the sampler's weights and the range of the indices that it draws."
+        return subject.within(window, first, "collapsed-sampler", message, fix)
+    extent = f", each coming {counts.most} times" * (counts.most == counts.copies)
+    message = (
+        f"has {count(total, 'sample')}, but only {counts.distinct:,} different ones{extent}."
+        + _repeated(subject, window, counts, in_source)
+        + _lost(subject, window, counts, in_source)
+    )
+    if subject.strict and subject.recording.steps_per_epoch and total != size:
+        fix = "make the steps fit one pass: batch before repeating, and round the steps up."
+    elif counts.copies > 1:
+        fix = "read the data once per epoch, and move on through it with each batch."
+    else:
+        fix = "draw each epoch from one permutation of the indices, without replacement."
+    fix += " If the data itself holds identical rows, pass source= or key=." * (not sure)
+    topics = ["duplicate-samples/copies"] * (counts.copies > 1 or total > (size or total))
+    return subject.within(
+        window, first, "duplicate-samples", message, fix, *topics, "duplicate-samples"
+    )
 
 
-def same_batches(window: Window) -> bool:
-    """Whether whole batches of several samples come again, as they do not by chance."""
-    sizes = np.bincount(window.batches) if window.number else window.run[0].sizes
-    signatures = batch_signatures(window.ids, sizes)[sizes[sizes > 0] >= 4]
-    repeats = len(signatures) - distinct(signatures)
-    return repeats > 0 and distinct(window.ids[: sizes[0]]) >= 0.9 * sizes[0]
+def strangers(subject: Subject, window: Window, counts: Tally) -> Finding:
+    steps = listing(dict.fromkeys(_step(window, at) for at in counts.unknown.first[:100].tolist()))
+    return subject.within(
+        window,
+        int(counts.unknown.first[0]),
+        "extra-samples",
+        f"has {count(counts.unknown.count, 'sample')} that the source does not, at {steps}."
+        + _lost(subject, window, counts, in_source=True),
+        "remove filler rows, and keep each sample's fields together and unchanged; if the "
+        "pipeline changes them on purpose, pass key=.",
+    )
 
 
-def are_views(subject: Subject, window: Window, counts: Tally) -> bool:
-    """Contrastive training puts differently augmented views of a sample into one batch."""
-    if subject.identity.whole or not window.run[0].columns or counts.copies < 2:
-        return False
-    per_batch = tally(scramble(window.ids) + window.batches.astype(np.uint64)).distinct
-    content = distinct(window.column(lambda epoch: epoch.content))
-    return per_batch == counts.distinct < content
-
-
-def _blank(subject: Subject, window: Window) -> np.ndarray:
-    blank = np.ones(len(window), bool)
-    wide = [leaf.path for leaf in subject.recording.per_sample if leaf.numeric and not leaf.scalar]
-    for path in wide:
-        if window.run[0].columns[path].changes is None:
-            return ~blank
-        blank &= window.column(lambda epoch, path=path: epoch.columns[path].changes) == 1  # type: ignore[misc]
-    return blank & bool(wide)
-
-
-def are_blank(subject: Subject, window: Window, counts: Tally) -> bool:
-    return bool(_blank(subject, window)[counts.repeated.first].all())
-
-
-def blank_tail(subject: Subject, window: Window) -> int:
-    """The number of blank samples that end the last batch, if there are none elsewhere."""
-    if len(subject.recording.per_sample) > 2:  # a mask or a weight may mark them
-        return 0
-    blank = _blank(subject, window)
-    number = int(blank.sum())
-    return number if 1 < number < subject.batch_size and blank[-number:].all() else 0
+def shortfall(
+    subject: Subject, window: Window, counts: Tally, *, in_source: bool = False
+) -> Finding:
+    size, epoch = subject.size or 0, window.run[-1]
+    short = size - len(window)
+    tail = short < subject.batch_size
+    fix = "check the slice bounds, filters and counts on the way from the source."
+    topics = ["missing-samples/tail"] * tail + ["missing-samples"]
+    topics += ["missing-samples/count"] * (len(window) * 2 <= size)
+    if subject.recording.steps_per_epoch and not epoch.complete:
+        fix, topics = (
+            f"use steps_per_epoch={-(-size // subject.batch_size)}.",
+            ["missing-samples/steps"],
+        )
+    elif tail and epoch.sizes.min() == epoch.sizes.max() and not len(window) % subject.batch_size:
+        fix = f"keep the last, partial batch, and {fix}"
+    fix += f" To allow this, pass allow_dropped={short}." * (tail and subject.strict)
+    message = f"has {len(window):,} of the {count(size, 'sample')}; {short:,} never came."
+    message += _lost(subject, window, counts, in_source)
+    if in_source or (subject.identity.telling and not subject.structure.once):
+        message += _repeated(subject, window, counts, in_source)
+    return subject.within(window, len(window), "missing-samples", message, fix, *topics)

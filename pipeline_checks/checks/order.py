@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pipeline_checks.checks import chance
-from pipeline_checks.checks.offenders import batch_signatures
 from pipeline_checks.checks.passes import Window, epochs_as_windows, names
 from pipeline_checks.checks.subject import KEY, MoreEpochs, Results, Subject
-from pipeline_checks.checks.tally import among, distinct, signature
+from pipeline_checks.checks.tally import among, batch_signatures, distinct, signature
 from pipeline_checks.display import count, listing
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.recording.data import Epoch, Place, Recording, step_of
@@ -43,7 +42,7 @@ def _in_stored_order(subject: Subject, window: Window) -> bool:
     columns = [window.ids]
     for leaf in subject.recording.per_sample:
         if leaf.scalar and leaf.numeric:
-            columns.append(window.column(lambda e, leaf=leaf: e.columns[leaf.path].hashes))  # type: ignore[misc]
+            columns.append(window.hashes(leaf.path))
     return any(
         (values[1:] >= values[:-1]).all() and _log_orders(values) > chance.CONVINCING
         for values in columns
@@ -132,14 +131,17 @@ def _changing_batches(subject: Subject) -> Results:
             return
 
     def same_batches(a: Window, b: Window) -> bool:
-        return bool(among(signatures[id(b)], signatures[id(a)]).mean() >= 0.9)
+        # Batches that are drawn with replacement come again whole or not at all.
+        touched = np.bincount(b.batches, among(b.ids, a.ids))[np.unique(b.batches)] > 0
+        again = among(signatures[id(b)], signatures[id(a)])[touched]
+        return bool(touched.mean() > 0.3 and again.mean() >= 0.9)
 
     frozen = _alike(windows, same_batches)
     ways = chance.log_arrangements(sizes) - sum(
         math.lgamma(times + 1) for times in np.unique(sizes, return_counts=True)[1].tolist()
     )
-    message = f"{names(frozen)} are made of the same {len(sizes):,} batches, in another order."
-    if len(frozen) > 1 and _beyond_chance(frozen, windows, ways * 0.8):
+    message = f"{names(frozen)} put the same samples together in their {len(sizes):,} batches."
+    if len(frozen) > 1 and _beyond_chance(frozen, windows, ways * 0.5):
         yield subject.finding("frozen-batches", message, _MIX, epoch=frozen[1].first_epoch)
     elif len(frozen) == len(windows):
         yield MoreEpochs("frozen-batches", f"{message[:-1]}, which may be chance.")

@@ -12,6 +12,7 @@ from pipeline_checks.checks.identity import Identity
 from pipeline_checks.checks.tally import distinct
 from pipeline_checks.display import listing
 from pipeline_checks.recording.data import Epoch, Place, Recording, step_of
+from pipeline_checks.recording.layout import Path
 
 _MOST_PASSES = 128
 
@@ -48,6 +49,19 @@ class Window:
     @functools.cached_property
     def ids(self) -> np.ndarray:
         return self.column(self.identity.of)
+
+    @property
+    def content(self) -> np.ndarray:
+        return self.column(lambda epoch: epoch.content)
+
+    def hashes(self, path: Path) -> np.ndarray:
+        return self.column(lambda epoch: epoch.columns[path].hashes)
+
+    def probes(self, path: Path) -> np.ndarray:
+        return self.column(lambda epoch: epoch.columns[path].probes)
+
+    def changes(self, path: Path) -> np.ndarray:
+        return self.column(lambda epoch: epoch.columns[path].changes)
 
     @functools.cached_property
     def batches(self) -> np.ndarray:

@@ -82,7 +82,6 @@ def _shapes_differ(ours: Leaf, theirs: Leaf, strict: bool) -> bool:
 
 def _values(subject: Subject, leaf: Leaf) -> np.ndarray:
     probes = subject.recording.epochs[0].columns[leaf.path].probes
-    assert probes is not None
     values = probes[:: max(1, len(probes) // _MOST_SAMPLES)].astype(np.float64)
     padding = (values == 0) & (None in leaf.shape)
     return np.where(np.isfinite(values) & ~padding, values, np.nan)

@@ -132,6 +132,13 @@ class Subject:
         suspect = suspect_for(self.structure, *(topics or [code]))
         return blamed(Finding(code, message, fix, **more), self.structure, suspect)
 
+    def within(
+        self, window: Window, position: int, code: str, what: str, fix: str, *topics: str
+    ) -> Finding:
+        """A finding about one window, which shows at `position` in it."""
+        epoch, step = window.place(position)
+        return self.finding(code, f"{window.name} {what}", fix, *topics, epoch=epoch, step=step)
+
     def proven(self, *codes: str) -> Iterator[Finding]:
         """What the structure alone proves."""
         for suspect in self.structure.suspects:

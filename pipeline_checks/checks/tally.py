@@ -19,9 +19,11 @@ class Offenders:
     count: int = 0
     first: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
     """The lowest of their positions."""
+    last: int = -1
 
     def add(self, positions: np.ndarray) -> None:
         self.count += len(positions)
+        self.last = int(positions.max(initial=self.last))
         self.first = np.sort(np.concatenate([self.first, positions]))[:_KEPT].copy()
 
 
@@ -87,6 +89,12 @@ def signature(ids: np.ndarray) -> int:
     """Equal for equal multisets."""
     chunks = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
     return sum(int(scramble(chunk).sum()) for chunk in chunks) % 2**64
+
+
+def batch_signatures(ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """One number per batch, the same for the same samples in any order."""
+    sizes = sizes[sizes > 0].astype(np.int64)
+    return np.add.reduceat(scramble(ids), np.cumsum(sizes) - sizes) if len(sizes) else ids[:0]
 
 
 def distinct(ids: np.ndarray) -> int:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.findings import Finding
+
 
 @dataclass(frozen=True)
 class Suspect:
@@ -148,6 +150,15 @@ class Loader:
 
     def origin(self) -> Origin | None:
         return None
+
+    def explain(self, fault: Finding) -> Finding:
+        """What ended the reading, with the cause and fix that only this framework can tell."""
+        return fault
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the pipeline which epoch comes, from 0, as a training loop that resumes does."""
+        if hasattr(self.pipeline, "set_epoch"):
+            self.pipeline.set_epoch(epoch)
 
     def save(self, iterator: Iterator[Any]) -> Any:
         """The state from which `restore` goes on where `iterator` stands."""

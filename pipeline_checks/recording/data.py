@@ -31,12 +31,12 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Column:
-    """One leaf over one epoch, with a row per sample."""
+    """One leaf over one epoch, with a row per sample. Only the hashes are always kept."""
 
     hashes: np.ndarray
-    probes: np.ndarray | None = None
+    probes: np.ndarray = field(default_factory=lambda: np.empty((0, 1), np.float32))
     """A few of each sample's values, from fixed places; for the first samples only."""
-    changes: np.ndarray | None = None
+    changes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint16))
     """How often neighbouring values differ: low for a blank or short sample."""
 
 

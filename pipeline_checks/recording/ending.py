@@ -26,7 +26,7 @@ def _without_our_frames(error: BaseException) -> BaseException:
 
 
 def raised(error: BaseException, at: Place) -> Finding:
-    text = str(error).strip()
+    text = str(error).strip().expandtabs(2)
     if len(text) > _LONGEST_ERROR:  # the cause is at one end or the other
         text = f"{text[: _LONGEST_ERROR // 3]} [...] {text[-2 * _LONGEST_ERROR // 3 :]}"
     return Finding(

@@ -178,7 +178,7 @@ class Layout:
         fits = [self._fit(item, size, (*path, key), inner) for key, item in parts.items()]
         known = [fit for fit in fits if fit is not None]
         fit = sum(known) / len(known) if known else None
-        if possible and (fit != 1 or path):
+        if possible and (path or (fit != 1 and isinstance(node, list))):
             per_sample.add(path)
             return 1.0
         per_sample |= inner

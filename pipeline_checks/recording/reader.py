@@ -236,6 +236,8 @@ class Reader:
         epochs, structure = recorder.epochs(), recorder.structure
         whole = epochs[:-1] if self.stopped else epochs
         short = ending.short(whole, plan.steps_per_epoch, plan.epochs, self._loop, structure.length)
+        if (fault := short or self._fault) and self.loader:
+            fault = self.loader.explain(fault)
         return Recording(
             epochs,
             recorder.leaves,
@@ -243,7 +245,7 @@ class Reader:
             self._loop,
             plan.steps_per_epoch,
             batched=recorder.layout is None or bool(recorder.layout.batched),
-            fault=short or self._fault,
+            fault=fault,
             cut=self.stopped and self._fault is None,
             oddities=recorder.oddities(),
         )

@@ -66,13 +66,8 @@ class Source:
         """For each delivered leaf that is one of the source's, which. Empty if they do not tally."""
         delivered = [leaf for leaf in recording.leaves.values() if leaf.axis is not None]
         pairs: dict[Path, Path] = {}
-        named: Callable[[Path, Path], bool] = (
-            lambda a, b: (
-                a[-1:] == b[-1:]
-                and any(  # noqa: E731
-                    isinstance(part, str) for part in a[-1:]
-                )
-            )
+        named: Callable[[Path, Path], bool] = lambda a, b: (
+            a[-1:] == b[-1:] and any(isinstance(part, str) for part in a[-1:])
         )
         for alike in (tuple.__eq__, named, lambda *_: True):
             for path in self._leaves:

@@ -267,14 +267,21 @@ def _shape(chain: Chain) -> Iterator[Suspect]:
 
 
 def _length(chain: Chain) -> Iterator[Suspect]:
+    from_csv = any(op.startswith("CSVDataset") for node in chain.nodes for op in node.function.ops)
+    size, batch = chain.size(), chain.nodes[chain.last_batch or 0].settings
+    steps = ""
+    if size and batch["batch_size"]:
+        dropping = batch["drop_remainder"] and "repeat" in chain.kinds[chain.last_batch :]
+        steps = f"={(size + (0 if dropping else batch['batch_size'] - 1)) // batch['batch_size']}"
     for at, node in reversed(list(enumerate(chain.nodes))):
         endless_input = bool(node.inputs) and finite(node.inputs[0]) is False
         if repeats_for_ever(node):
             yield Suspect(
                 ("never-ends",),
                 at,
-                "repeat() has no count; make_csv_dataset() adds one unless num_epochs=1.",
-                "pass steps_per_epoch, to fit() and to this check, or remove repeat().",
+                "repeat() has no count"
+                + (", as in make_csv_dataset() without num_epochs=1." if from_csv else "."),
+                f"pass steps_per_epoch{steps}, to fit() and to this check, or remove repeat().",
             )
         elif node.kind == "repeat" and node.settings["count"] > 1:
             cause = f"{label(node)} puts several passes into each epoch."

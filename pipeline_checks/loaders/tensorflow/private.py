@@ -113,8 +113,15 @@ def source_arrays(dataset: Any) -> Any:
     return tf.nest.pack_sequence_as(dataset.element_spec, dataset._tensors)
 
 
-def undistributed(distributed: Any) -> Any:
-    return distributed._original_dataset
+def undistributed(distributed: Any) -> tuple[Any, bool]:
+    """The dataset behind a distributed one, and whether an input function made it."""
+    if hasattr(distributed, "_original_dataset"):
+        return distributed._original_dataset, False
+    return distributed._datasets[0], True
+
+
+def spans_workers(distributed: Any) -> bool:
+    return bool(distributed._strategy.extended._in_multi_worker_mode())
 
 
 def device_scope() -> str:
