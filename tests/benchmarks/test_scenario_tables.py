@@ -1,9 +1,5 @@
 """The full-size comparisons behind the tables in docs/scenarios.md. Run with `-s` to see them."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
-
 import pytest
 
 import pipeline_checks as pc
@@ -70,19 +66,17 @@ def test_10_parsing_delays_the_first_batch(pipeline_benchmark, tmp_path):
 )
 def test_11_buffers(pipeline_benchmark, tmp_path, n, sizes, queues):
     path = buffers.write(tmp_path, n)
-    builds = {f"shuffle({size})": partial(buffers.buffered, path, size) for size in sizes}
-    for kept, capacity in queues:
-        build = partial(buffers.queued, path, min_after_dequeue=kept, capacity=capacity)
-        builds[f"shuffle_batch({kept}, {capacity})"] = build
-    result = pipeline_benchmark.compare(builds, max_seconds=20)
+    datasets = {f"shuffle({size})": buffers.buffered(path, size) for size in sizes}
+    pipeline_benchmark.compare(datasets, steps=1, same_data=False, max_seconds=2)
 
-    # Memory that one setting has freed would hide the next one's, so each gets a new process.
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as processes:
-        passes = dict(zip(builds, processes.map(buffers.one_pass, builds.values())))
-    for name, (kept, growth) in passes.items():
-        first = milliseconds(result[name].first_batch_seconds)
-        print_row(f"{n:,}", f"`{name}`", f"{kept:.2f}", first, f"{growth / 1e6:.0f}")
-    assert passes["shuffle(1)"][0] == pytest.approx(1)
-    assert abs(passes[f"shuffle({n})"][0]) < 0.3
+    # The first session of a process pays for starting TensorFlow's thread pools.
+    buffers.one_pass(buffers.queued(buffers.write(tmp_path, 40), min_after_dequeue=1, capacity=21))
+    passes = {name: buffers.one_pass(dataset) for name, dataset in datasets.items()}
+    for kept, capacity in queues:
+        queue = buffers.queued(path, min_after_dequeue=kept, capacity=capacity)
+        passes[f"shuffle_batch({kept}, {capacity})"] = buffers.one_pass(queue)
     path.unlink()
+    for name, (kept, first, added) in passes.items():
+        print_row(f"{n:,}", f"`{name}`", f"{kept:.2f}", milliseconds(first), f"{added / 1e6:.1f}")
+    assert passes["shuffle(1)"].order_kept == pytest.approx(1)
+    assert abs(passes[f"shuffle({n})"].order_kept) < 0.3

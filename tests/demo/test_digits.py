@@ -45,5 +45,5 @@ def test_broken_pipeline_is_diagnosed(splits, show):
 @pytest.mark.cpu
 @pytest.mark.gpu
 def test_variants(splits, pipeline_benchmark):
-    result = pipeline_benchmark.compare(digits.variants(splits[0]), baseline="png")
+    result = pipeline_benchmark.compare(digits.variants(splits[0]), baseline="png", max_seconds=20)
     assert [timing.samples for timing in result.values()] == [1500] * 5

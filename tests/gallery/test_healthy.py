@@ -11,6 +11,7 @@ from fixtures.healthy import PIPELINES
 SEEDS = range(int(os.environ.get("HEALTHY_SEEDS", "1")))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:keras.src.legacy.preprocessing.image")
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("stated", [dict, without_hints], ids=["hints", "no-hints"])
 @pytest.mark.parametrize("name", PIPELINES)

@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import tensorflow as tf
+import torch
 
 import pipeline_checks as pc
 
@@ -10,6 +11,15 @@ import pipeline_checks as pc
 def no_global_seed():
     """A global seed would turn the unseeded shuffles here into seeded ones."""
     tf.random.set_seed(None)
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than working."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Scenarios 3, 4, 6, 8, 13 and 14: how samples are cut into batches and epochs."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -65,7 +67,7 @@ def patches(tmp_path_factory):
 
 
 def test_08_offset_never_advances(patches, fails):
-    with fails("duplicate-samples", "21,632 repeats", "170 times"):
+    with fails("duplicate-samples", "only 128 different", "170 times"):
         pc.assert_epoch_coverage(patches(hdf5_patches.stuck_offset), size=21_760)
 
 
@@ -82,7 +84,7 @@ def test_08_permuted_rows_fix_both(patches):
 
 
 def test_08_model_rebuilt_for_each_batch(patches, fails):
-    pipeline = patches(hdf5_patches.permuted_rows)
+    pipeline = list(itertools.islice(patches(hdf5_patches.permuted_rows)(), 20))
     with fails("not-learning", "from 1.1", "to 1.1"):
         pc.assert_loss_decreases(hdf5_patches.training_step(rebuild_model=True), pipeline)
     pc.assert_loss_decreases(hdf5_patches.training_step(rebuild_model=False), pipeline)

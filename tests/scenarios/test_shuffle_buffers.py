@@ -1,7 +1,5 @@
 """Scenario 11: what the size of a shuffle buffer or queue does to the mixing."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -34,8 +32,8 @@ def test_11_queue_that_keeps_few_samples(files, fails):
 
 
 def test_11_mixing_improves_with_the_buffer(files):
-    builds = (partial(buffers.buffered, files[5000], size) for size in (1, 500, 2500, 5000))
-    kept = [buffers.one_pass(build)[0] for build in builds]
+    sweep = (buffers.buffered(files[5000], size) for size in (1, 500, 2500, 5000))
+    kept = [buffers.one_pass(batches).order_kept for batches in sweep]
     assert kept == sorted(kept, reverse=True)
     assert kept[1] > 0.9 and abs(kept[3]) < 0.1
 
