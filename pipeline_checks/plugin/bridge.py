@@ -45,6 +45,11 @@ class Bridge:
         self._untimed = 0
         option = config.option
         self.enabled = not option.benchmark_disable or option.benchmark_enable
+        if not self.enabled and (option.pipeline_against or option.pipeline_compare):
+            raise pytest.UsageError(
+                "--benchmark-disable leaves nothing to compare with a ref or a saved run; "
+                "pass --benchmark-enable."
+            )
         self.saving = bool(
             option.benchmark_json or option.benchmark_save or option.benchmark_autosave
         )

@@ -46,7 +46,7 @@ class Turns:
         self._config = config
         self._path: str | None = None
         self._file: int | None = None
-        self._is_alone = False
+        self._is_alone = self._in_test = False
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -71,9 +71,11 @@ class Turns:
         if self._file is None:
             return (yield)
         self._enter("LOCK_SH")
+        self._in_test = True
         try:
             return (yield)
         finally:
+            self._in_test = False
             self._lock("LOCK_UN", _ROOM)
 
     @contextlib.contextmanager
@@ -90,7 +92,7 @@ class Turns:
             yield
         finally:
             self._is_alone = False
-            self._lock("LOCK_SH", _ROOM)
+            self._lock("LOCK_SH" if self._in_test else "LOCK_UN", _ROOM)
 
     def _enter(self, mode: str) -> None:
         self._lock("LOCK_EX", _DOOR)

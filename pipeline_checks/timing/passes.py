@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from pipeline_checks.loaders import call_factory, is_factory, loader_for
+from pipeline_checks.loaders import is_factory, loader_for, takes_epoch
 from pipeline_checks.loaders.base import Loader
 from pipeline_checks.loaders.devices import Destination
 
@@ -35,6 +35,17 @@ class Pass:
     stepping: float = 0.0
 
 
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    """Coverage would slow Python down, and against a git ref only on one side."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(tracer)
+
+
 class Loop:
     def __init__(
         self, pipeline: Any, step: Step | None, steps: int | None, destination: Destination
@@ -44,6 +55,7 @@ class Loop:
         self._steps = steps
         self._destination = destination
         self._epoch = 0
+        self._numbered = is_factory(pipeline) and takes_epoch(pipeline)
         self.loader: Loader | None = None if is_factory(pipeline) else loader_for(pipeline)
 
     def bare(self) -> Pass:
@@ -51,7 +63,7 @@ class Loop:
         made, step = Pass(), self._step
         # Batches are counted by what `compress` takes from this, which costs next to nothing.
         tally = itertools.repeat(True, sys.maxsize)
-        with self._timed(made) as batches:
+        with _untraced(), self._timed(made) as batches:
             if step is None:
                 collections.deque(itertools.compress(batches, tally), maxlen=0)
             else:
@@ -91,32 +103,28 @@ class Loop:
     def _timed(self, made: Pass, guard: Guard = operator.call) -> Iterator[Iterator[Any]]:
         """Opens an epoch, and adds to `made.seconds` all that a training loop would pay for it."""
         self._epoch += 1
-        tracer = sys.gettrace()
-        sys.settrace(None)  # coverage would slow Python down, and only on one side of a git ref
-        try:
-            if is_factory(self._pipeline):
-                start = perf_counter()
-                built = guard(call_factory, self._pipeline, self._epoch)
-                made.seconds = perf_counter() - start
-                self.loader = loader_for(built)
-            loader = self.loader
-            assert loader is not None
+        if is_factory(self._pipeline):
+            arguments = [self._epoch] * self._numbered
             start = perf_counter()
-            guard(loader.begin_epoch)
-            iterator = guard(loader.open)
-            try:
-                batches = iterator
-                if self._steps is not None:
-                    batches = itertools.islice(batches, self._steps)
-                if self._destination.moves:
-                    batches = map(self._destination.deliver, batches)
-                opened = perf_counter()
-                made.seconds += opened - start
-                yield batches
-                guard(loader.end_epoch)
-                self._destination.wait()
-                made.seconds += perf_counter() - opened
-            finally:
-                loader.close(iterator)
+            built = guard(self._pipeline, *arguments)
+            made.seconds = perf_counter() - start
+            self.loader = loader_for(built)
+        loader = self.loader
+        assert loader is not None
+        start = perf_counter()
+        guard(loader.begin_epoch)
+        iterator = guard(loader.open)
+        try:
+            batches = iterator
+            if self._steps is not None:
+                batches = itertools.islice(batches, self._steps)
+            if self._destination.moves:
+                batches = map(self._destination.deliver, batches)
+            opened = perf_counter()
+            made.seconds += opened - start
+            yield batches
+            guard(loader.end_epoch)
+            self._destination.wait()
+            made.seconds += perf_counter() - opened
         finally:
-            sys.settrace(tracer)
+            loader.close(iterator)

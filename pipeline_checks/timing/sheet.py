@@ -52,6 +52,8 @@ class Shown:
 
 def duration(seconds: float) -> str:
     """`1.50 s`, `12.3 ms`, `450 us`."""
+    if not seconds:
+        return "0"
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     value = seconds * scale
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"

@@ -114,3 +114,9 @@ def test_damage_is_named(tmp_path, content, cause):
     (tmp_path / "run").write_bytes(content())
     with pytest.raises(stored.DamagedError, match=cause):
         stored.read(tmp_path / "run")
+
+
+def test_it_does_not_pass_with_benchmarks_disabled(project):
+    result = project.go(f"--pipeline-compare={SAMPLE}", "--benchmark-disable")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*nothing to compare*--benchmark-enable*"])

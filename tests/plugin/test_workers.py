@@ -107,3 +107,16 @@ def test_plain_benchmarks_that_xdist_leaves_untimed_are_still_pointed_out(projec
     result = project.go("-n", "1")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["*does not time its own `benchmark` fixture*untimed: 1.*"])
+
+
+def test_a_measurement_during_collection_does_not_keep_the_lock(project):
+    project.makepyfile(
+        test_it=LOG
+        + """
+RESULT = pc.compare({"a": logged, "b": logged}, max_seconds=0.01)
+
+def test_it():
+    assert RESULT["b"].batches == 1
+"""
+    )
+    project.go("-n", "2").assert_outcomes(passed=1)

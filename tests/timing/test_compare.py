@@ -21,8 +21,8 @@ def test_speed_ups_and_verdicts(clock):
     costs = {"base": 1, "quick": 0.25, "slow": 2, "alike": 1.02}
     result = pc.compare({name: clock.pipeline(cost) for name, cost in costs.items()})
     assert [each.verdict for each in result.values()] == ["same", "faster", "slower", "same"]
-    assert result["quick"].speedup == 4
-    assert result["slow"].interval == (0.5, 0.5)
+    assert result["quick"].speedup == pytest.approx(4)
+    assert result["slow"].interval == pytest.approx((0.5, 0.5))
     result.assert_faster("quick", by=3.9)
     result.assert_not_slower("alike", strict=True)
     assert "must be at least 4.1 times" in failure_of(result.assert_faster, "quick", 4.1).message
