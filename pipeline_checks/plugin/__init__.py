@@ -54,6 +54,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="fail, not skip, gpu runs when there is no GPU",
     )
+    group.addoption(
+        "--pipeline-report",
+        metavar="FILE",
+        action="append",
+        help="write findings, plots and timings to FILE.html, or a summary to FILE.md (repeatable)",
+    )
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -80,6 +86,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from pipeline_checks.plugin.against.gate import Against
 
         parts["against"] = Against(config)
+    if config.option.pipeline_report:
+        from pipeline_checks.plugin.report import Reporter
+
+        parts["report"] = Reporter(config, parts["results"])
     for name, part in parts.items():
         config.pluginmanager.register(part, f"pipeline-{name}")
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from pipeline_checks.display import as_html, count
+from pipeline_checks.display import count
 from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.report.cards import finding_html, unchecked_html
+from pipeline_checks.report.run import finding_record
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +27,16 @@ class Report:
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
-        findings = "".join(f"<pre>{as_html(finding)}</pre>" for finding in self.findings)
-        unchecked = "".join(f"<li>{as_html(each)}</li>" for each in self.unchecked)
-        rest = f"<p>Not checked:</p><ul>{unchecked}</ul>" if unchecked else ""
-        return f"<div><p><b>{count(len(self.findings), 'finding')}</b></p>{findings}{rest}</div>"
+        return (
+            # The classes keep a notebook from setting the text between dollar signs as maths.
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<p><b>{count(len(self.findings), 'finding')}</b></p>"
+            f"{''.join(map(finding_html, self.findings))}{unchecked_html(self.unchecked)}</div>"
+        )
+
+    def _record_(self) -> dict[str, Any]:
+        return {
+            "kind": "report",
+            "findings": [finding_record(finding) for finding in self.findings],
+            "unchecked": [str(each) for each in self.unchecked],
+        }

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.checks.labels import classes_of, label_leaves
-from pipeline_checks.checks.passes import Window
+from pipeline_checks.checks.labels import label_leaves
 from pipeline_checks.checks.subject import Subject
 from pipeline_checks.recording.data import Leaf
 
-_EPOCHS = 4
+_PANELS = 4
 _POINTS = 1000
 _BARS = 60
 _CLASSES = 10
@@ -20,14 +19,12 @@ _AT_ONCE = 1 << 19
 
 
 def sketch(subject: Subject) -> dict[str, Any] | None:
-    """The order of the first epochs and the label mix of the first. None if nothing was read."""
+    """The order of the first epochs and the label mix of the first, if either is known."""
     epochs = subject.recording.epochs
     if not epochs or not epochs[0].samples or not subject.windows:
         return None
     order, labels = _order(subject), _labels(subject)
-    if order is None and labels is None:
-        return None
-    return {"epochs": len(subject.windows), "order": order, "labels": labels}
+    return {"order": order, "labels": labels} if order or labels else None
 
 
 def _some(length: int, most: int) -> np.ndarray:
@@ -37,23 +34,34 @@ def _some(length: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(length, most, replace=False, shuffle=False))
 
 
-def _order(subject: Subject) -> dict[str, Any] | None:
+def _order(subject: Subject) -> list[dict[str, Any]]:
+    """Against the source a weak shuffle shows, and against the first epoch a frozen one."""
     if subject.identity.blind or not subject.identity.telling:
-        return None
-    first, source = subject.windows[0], subject.source_ids
-    known = source is not None
-    reference = first.ids if source is None else source
+        return []
+    first, *later = subject.windows[:_PANELS]
     panels = []
-    for window in subject.windows[not known : _EPOCHS]:
-        ids = subject.as_in_source(window) if known else window.ids
-        delivered = _some(len(ids), _POINTS)
-        origin = _positions(ids[delivered], delivered, reference)
-        found = origin >= 0
-        points = {"x": delivered[found].tolist(), "y": origin[found].tolist()}
-        panels.append({"name": window.name, "samples": len(ids), **points})
-    if not any(panel["x"] for panel in panels):
-        return None
-    return {"against": "source" if known else first.name, "size": len(reference), "panels": panels}
+    if (source := subject.source_ids) is not None:
+        for window in subject.windows[: _PANELS - 1]:
+            panels.append(_panel(window.name, subject.as_in_source(window), "source", source))
+        later = later[:1]
+    panels += [_panel(window.name, window.ids, first.name, first.ids) for window in later]
+    return [panel for panel in panels if panel["x"]]
+
+
+def _panel(name: str, ids: np.ndarray, against: str, reference: np.ndarray) -> dict[str, Any]:
+    delivered = _some(len(ids), _POINTS)
+    origin = _positions(ids[delivered], delivered, reference)
+    x, y = delivered[origin >= 0], origin[origin >= 0]
+    varies = len(x) > 1 and y.min() < y.max()
+    return {
+        "name": name,
+        "samples": len(ids),
+        "against": against,
+        "size": len(reference),
+        "x": x.tolist(),
+        "y": y.tolist(),
+        "correlation": float(np.corrcoef(x, y)[0, 1]) if varies else None,
+    }
 
 
 def _positions(ids: np.ndarray, delivered: np.ndarray, reference: np.ndarray) -> np.ndarray:
@@ -76,12 +84,9 @@ def _labels(subject: Subject) -> dict[str, Any] | None:
     leaf = next(iter(label_leaves(subject.recording)), None)
     if leaf is None:
         return None
-    positions, classes, names = _classes(leaf, window)
-    if len(names) > _CLASSES:
-        band = np.arange(len(names)) * _CLASSES // len(names)
-        members = (np.flatnonzero(band == number) for number in range(_CLASSES))
-        names = [" to ".join(dict.fromkeys((names[m[0]], names[m[-1]]))) for m in members]
-        classes = band[classes]
+    positions = _some(len(window), _LABELLED)
+    hashes = window.column(lambda epoch: epoch.columns[leaf.path].hashes)
+    classes, names = _classes(leaf, hashes[positions])
     steps = window.batches[positions]
     total = int(steps[-1]) + 1
     width = -(-total // _BARS)
@@ -96,19 +101,19 @@ def _labels(subject: Subject) -> dict[str, Any] | None:
     }
 
 
-def _classes(leaf: Leaf, window: Window) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Some positions in the window, the class from 0 at each, and the classes' names."""
-    classes, continuous = classes_of(leaf, window)
-    if continuous:
-        names = [f"quartile {number + 1}" for number in range(classes.max() + 1)]
-        return np.arange(len(classes)), classes, names
-    positions = _some(len(window), _LABELLED)
-    hashes = window.column(lambda epoch: epoch.columns[leaf.path].hashes)[positions]
-    if leaf.scalar and leaf.dtype.startswith(("int", "uint", "bool")):
-        # The fingerprint of a whole number is the number.
-        values, classes = np.unique(hashes.view(np.int64), return_inverse=True)
-        return positions, classes, [str(value) for value in values.tolist()]
-    # Only fingerprints are left of other labels, so classes are numbered as they first appear.
-    _, first, classes = np.unique(hashes, return_index=True, return_inverse=True)
-    names = [f"#{number + 1}" for number in range(len(first))]
-    return positions, np.argsort(np.argsort(first))[classes], names
+def _classes(leaf: Leaf, hashes: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Each label's class from 0, and the classes' names. Many classes are merged in order."""
+    if leaf.scalar and leaf.dtype.startswith(("int", "uint", "bool", "float")):
+        # A number's fingerprint is the number if it is whole, and otherwise its bits.
+        whole = hashes.view(np.int64)
+        numbers = np.where(np.abs(whole) < 2**53, whole, hashes.view(float)) if leaf.real else whole
+        values, classes = np.unique(numbers, return_inverse=True)
+        name = "{:.3g}" if leaf.real else "{}"
+    else:
+        # Only fingerprints are left of other labels, so they are numbered as they first appear.
+        _, first, classes = np.unique(hashes, return_index=True, return_inverse=True)
+        values, classes = np.arange(1, len(first) + 1), np.argsort(np.argsort(first))[classes]
+        name = "#{}"
+    bands = np.array_split(values, min(len(values), _CLASSES))
+    names = [" to ".join(dict.fromkeys(map(name.format, band[[0, -1]].tolist()))) for band in bands]
+    return np.repeat(np.arange(len(bands)), [len(band) for band in bands])[classes], names

@@ -1,0 +1,166 @@
+"""`--pipeline-report`: gathers each test's outcome and records, and writes them to files."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import platform
+from collections.abc import Generator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pipeline_checks.display import one_line
+from pipeline_checks.findings import Finding, PipelineAssertionError
+from pipeline_checks.plugin.results import Results
+from pipeline_checks.report import examined
+from pipeline_checks.report.markdown import markdown
+from pipeline_checks.report.run import OUTCOMES, Entry, Run, finding_record, findings_from
+
+_MOST_ERROR = 500
+
+
+class Reporter:
+    """Registered as `pipeline-report`. Under xdist, workers collect and the controller writes."""
+
+    def __init__(self, config: pytest.Config, results: Results) -> None:
+        self._results = results
+        self._tests: dict[str, Entry] = {}
+        self._places: dict[str, tuple[str, int, str]] = {}
+        self._said: list[tuple[str, bool]] = []
+        """Lines for the terminal, and whether each is a warning."""
+        paths = [_path(config, name) for name in config.option.pipeline_report]
+        writes = not (hasattr(config, "workerinput") or config.option.collectonly)
+        self._paths = list(dict.fromkeys(paths)) if writes else []
+        for path in self._paths:
+            _try_writing(path)
+        before, examined.wanted = examined.wanted, any(map(_is_page, paths))
+        config.add_cleanup(lambda: setattr(examined, "wanted", before))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo) -> Generator[None, Any, Any]:
+        report = yield
+        if call.excinfo and (raised := _findings(call.excinfo.value)):
+            # NumPy's integers, as an epoch or a step, are the only values that JSON lacks.
+            report.pipeline_raised = json.dumps(list(map(finding_record, raised)), default=int)
+        return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._add(report, 0)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self._add(report, report.location[1] or 0)
+
+    def _add(self, report: pytest.CollectReport | pytest.TestReport, line: int) -> None:
+        if not self._paths or report.outcome not in ("passed", "failed", "skipped"):
+            return  # a plugin that runs tests again has its own outcome for the earlier tries
+        name, outcome = report.nodeid, _outcome(report)
+        self._places[name] = (name.partition("::")[0], line, name)
+        test = self._tests.setdefault(name, Entry(name, outcome))
+        test.outcome = min(test.outcome, outcome, key=OUTCOMES.index)
+        raised = findings_from(json.loads(getattr(report, "pipeline_raised", "[]")))
+        test.raised += raised
+        if report.failed and not raised and not test.error:
+            test.error = _reason(report)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not self._paths:
+            return
+        # Sorted, because workers finish in any order.
+        tests = sorted(self._tests.values(), key=lambda test: self._places[test.name])
+        for test in tests:
+            test.records = self._results.by_test.get(test.name, [])
+        run = Run(tests, _about(), _stopped(session, exitstatus))
+        for path in self._paths:
+            if _is_page(path):
+                from pipeline_checks.report.page import page
+
+                text, problems = page(run)
+            else:
+                text, problems = markdown(run), []
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+            except OSError as error:
+                self._said.append((_cannot_write(path, error), True))
+                session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
+            else:
+                self._said += [(f"pipeline report: {path}", False), *((p, True) for p in problems)]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for line, warning in self._said:
+            terminalreporter.line(one_line(line), yellow=warning)
+
+
+def _is_page(path: Path) -> bool:
+    return path.suffix.lower() == ".html"
+
+
+def _path(config: pytest.Config, name: str) -> Path:
+    path = config.invocation_params.dir / os.path.expanduser(name)
+    if path.suffix.lower() not in (".html", ".md"):
+        raise pytest.UsageError(
+            f"--pipeline-report is {name!r}; pass a file name that ends in .html, for a page with "
+            "plots, or in .md, for a summary."
+        )
+    return path
+
+
+def _try_writing(path: Path) -> None:
+    """An earlier report stays as it is, and no empty one is left."""
+    try:
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        new = not os.path.lexists(path)
+        path.open("a").close()
+        if new:
+            path.unlink()
+    except OSError as error:
+        raise pytest.UsageError(f"{_cannot_write(path, error)} Pass another path.") from None
+
+
+def _cannot_write(path: Path, error: OSError) -> str:
+    return f"--pipeline-report cannot write {one_line(path)}: {error.strerror}."
+
+
+def _findings(error: BaseException) -> list[Finding]:
+    if isinstance(error, BaseExceptionGroup):
+        return [finding for each in error.exceptions for finding in _findings(each)]
+    return error.findings if isinstance(error, PipelineAssertionError) else []
+
+
+def _outcome(report: pytest.CollectReport | pytest.TestReport) -> str:
+    if report.failed:
+        return "error" if report.when in ("collect", "setup", "teardown") else "failed"
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed"
+    return report.outcome
+
+
+def _reason(report: pytest.CollectReport | pytest.TestReport) -> str:
+    """The first line of the exception, or else the end of what pytest has to say."""
+    if crash := getattr(report.longrepr, "reprcrash", None):
+        return crash.message.partition("\n")[0][:_MOST_ERROR]
+    return report.longreprtext[-_MOST_ERROR:]
+
+
+def _stopped(session: pytest.Session, status: int) -> str:
+    ended = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+    early = session.shouldfail or session.shouldstop or status not in ended
+    return "The run was stopped early, so tests may be missing." if early else ""
+
+
+def _about() -> str:
+    now = datetime.datetime.now(datetime.UTC)
+    try:
+        product = f"pipeline-checks {metadata.version('pipeline-checks')}"
+    except metadata.PackageNotFoundError:
+        product = "pipeline-checks"
+    system = f"{platform.system()} {platform.machine()}"
+    return f"{now:%Y-%m-%d %H:%M} UTC, {product}, Python {platform.python_version()}, {system}"

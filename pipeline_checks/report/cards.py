@@ -1,0 +1,45 @@
+"""Findings as HTML. Styles are inline and translucent, to suit any notebook's theme."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pipeline_checks.display import as_html, one_line
+from pipeline_checks.findings import Finding
+
+_RED, _GREY = "#cf222e", "#8c959f"
+_MONO = "font:0.9em/1.45 ui-monospace,SFMono-Regular,Menlo,Consolas,monospace"
+_CARD = "margin:10px 0;padding:4px 14px;background:#8881;overflow-wrap:anywhere"
+_LINE = "margin:8px 0"
+_STAGE = f"{_MONO};display:inline-block;margin:2px 0;padding:2px 8px;border-radius:5px"
+
+
+def finding_html(finding: Finding, *, failing: bool = True) -> str:
+    """A finding that did not fail its test is grey."""
+    colour = _RED if failing else _GREY
+    headline, _, details = finding.message.partition("\n")
+    parts = [f'<p style="{_LINE}"><b>{as_html(finding.code)}:</b> {as_html(headline)}</p>']
+    if details := details.strip("\n"):
+        parts.append(f'<pre style="{_LINE};{_MONO};overflow-x:auto">{as_html(details)}</pre>')
+    if finding.stages:
+        parts.append(f'<p style="{_LINE}">{_diagram(finding, colour)}</p>')
+    if finding.cause:
+        parts.append(f'<p style="{_LINE}">{as_html(finding.cause)}</p>')
+    if finding.fix:
+        parts.append(f'<p style="{_LINE}"><b>Fix:</b> {as_html(finding.fix)}</p>')
+    return f'<div style="{_CARD};border-left:4px solid {colour}">{"".join(parts)}</div>'
+
+
+def _diagram(finding: Finding, colour: str) -> str:
+    guilty = f"border:2px solid {colour};background:{colour}22;color:inherit;font-weight:700"
+    return " &rarr; ".join(
+        f'<mark style="{_STAGE};{guilty}">{label}</mark>'
+        if index == finding.at
+        else f'<span style="{_STAGE};border:1px solid #8886">{label}</span>'
+        for index, label in enumerate(as_html(one_line(stage)) for stage in finding.stages)
+    )
+
+
+def unchecked_html(unchecked: Sequence[object]) -> str:
+    items = "".join(f"<li>{as_html(each)}</li>" for each in unchecked)
+    return f"<p><b>Not checked</b></p><ul>{items}</ul>" if items else ""

@@ -1,0 +1,148 @@
+"""A run as one HTML page that has no script and loads nothing."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterator
+from importlib import resources
+
+from pipeline_checks.display import Table, as_html, count, listing, one_line
+from pipeline_checks.report.captions import caption
+from pipeline_checks.report.cards import finding_html, unchecked_html
+from pipeline_checks.report.run import HANDLED, Entry, Record, Run, heading
+
+_MOST_PLOTS = 100
+_MOST_OPEN = 20
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_INSTALL = "Plots need Matplotlib: pip install 'pipeline-checks[plot]'. The rest is complete."
+_READING = (
+    "In the plots of order, an even cloud is a good shuffle and a diagonal band is a weak one. "
+    "A blue line is the source's order, and a purple line is the first epoch's order again: "
+    "right for evaluation, wrong for training."
+)
+
+
+def page(run: Run) -> tuple[str, list[str]]:
+    """The page, and what to tell the user about plots that it lacks."""
+    plots, tests = _Plots(), run.shown
+    sections = [
+        f'<details id="test-{number}"{" open" * (test.failed or len(tests) <= _MOST_OPEN)}>'
+        f"<summary>{_badge(test.outcome)} <h2>{_name(test)}</h2></summary>"
+        f"{''.join(_section(test, plots))}</details>"
+        for number, test in enumerate(tests, 1)
+    ]
+    notices = "".join(
+        f'<p class="notice">{as_html(text)}</p>' for text in (run.stopped, *plots.problems) if text
+    )
+    counts = " ".join(_badge(outcome, f"{number:,} ") for outcome, number in run.counts.items())
+    sketched = plots.drawn and any(test.of_kind("sketch") for test in tests)
+    css = resources.files(__package__).joinpath("page.css").read_text("utf-8")
+    lines = [
+        '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<title>Pipeline checks</title><link rel="icon" href="data:,"><style>{css}</style>',
+        f"</head><body><main><header><h1>Pipeline checks</h1><p>{counts}</p>",
+        f'<p class="muted">{as_html(run.about)}</p></header>{notices}',
+        _contents(tests) if tests else "<p>No test has a finding, a plot or a measurement.</p>",
+        f'<p class="muted">{_READING}</p>' if sketched else "",
+        *sections,
+        "</main></body></html>\n",
+    ]
+    return "\n".join(lines), list(plots.problems)
+
+
+class _Plots:
+    """Draws while it can. No trouble with a plot may cost the user the rest of the page."""
+
+    def __init__(self) -> None:
+        self.drawn = 0
+        self.problems: dict[str, None] = {}
+
+    def figure(self, record: Record) -> str:
+        words = as_html(caption(record))
+        below = f"<figcaption>{words}</figcaption>" if words else ""
+        return f"<figure>{self._image(record)}{below}</figure>"
+
+    def _image(self, record: Record) -> str:
+        if self.drawn == _MOST_PLOTS:
+            problem = (
+                f"Only the first {_MOST_PLOTS} plots are drawn; run fewer tests for the others."
+            )
+        else:
+            try:
+                from pipeline_checks.report.plots import svg
+
+                data = base64.b64encode(svg(record)).decode()
+            except ImportError:
+                problem = _INSTALL
+            except Exception as error:
+                problem = f"Matplotlib could not draw a plot: {type(error).__name__}: {error}"
+            else:
+                self.drawn += 1
+                what = "order and labels" if record["kind"] == "sketch" else record["kind"]
+                image = f'<img alt="Plot of the {what}" src="data:image/svg+xml;base64,{data}">'
+                return f'<div class="scroll">{image}</div>'
+        self.problems[problem] = None
+        return ""
+
+
+def _badge(outcome: str, prefix: str = "") -> str:
+    return f'<span class="badge {outcome}">{prefix}{outcome}</span>'
+
+
+def _name(test: Entry) -> str:
+    return as_html(one_line(test.name))
+
+
+def _contents(tests: list[Entry]) -> str:
+    rows = "".join(
+        f'<tr><td>{_badge(test.outcome)}</td><td><a href="#test-{number}">{_name(test)}</a></td>'
+        f"<td>{_gist(test)}</td></tr>"
+        for number, test in enumerate(tests, 1)
+    )
+    return f"<nav><table>{rows}</table></nav>"
+
+
+def _gist(test: Entry) -> str:
+    raised = listing(dict.fromkeys(finding.code for finding in test.raised))
+    handled = listing(dict.fromkeys(finding.code for finding in test.handled))
+    rest = [
+        "another error" if test.error else "",
+        f"handled {handled}" if handled else "",
+        f"{len(test.unchecked)} not checked" if test.unchecked else "",
+        *dict.fromkeys(sheet["kind"] for sheet in test.sheets),
+    ]
+    return f"<b>{as_html(raised)}</b> <small>{as_html(', '.join(filter(None, rest)))}</small>"
+
+
+def _section(test: Entry, plots: _Plots) -> Iterator[str]:
+    for finding in test.raised:
+        yield finding_html(finding, failing=test.failed)
+    if test.error:
+        yield f'<pre class="why">{as_html(test.error)}</pre>'
+    if handled := test.handled:
+        yield f"<h3>{HANDLED}</h3>"
+        yield from (finding_html(finding, failing=False) for finding in handled)
+    yield unchecked_html(test.unchecked)
+    for sketch, times in _distinct(test.of_kind("sketch")):
+        name = "" if sketch["name"] == "pipeline" else f": {sketch['name']}"
+        where = sketch["where"] + (f", and {count(times - 1, 'other')} alike" if times > 1 else "")
+        yield f"<h3>{as_html(sketch['call'] + name)} <small>{as_html(where)}</small></h3>"
+        yield plots.figure(sketch)
+    for sheet in test.sheets:
+        yield f"<h3>{as_html(heading(sheet))}</h3>"
+        yield f'<div class="scroll">{Table(sheet["header"], sheet["rows"]).html()}</div>'
+        yield from (f"<p>{as_html(note)}</p>" for note in sheet["notes"])
+        yield plots.figure(sheet)
+    yield from (f"<p>{as_html(note)}</p>" for note in test.notes)
+
+
+def _distinct(sketches: list[Record]) -> list[tuple[Record, int]]:
+    """Assertions that share a recording give the same picture. The last of them stands for all."""
+    alike: dict[str, list[Record]] = {}
+    for sketch in sketches:
+        alike.setdefault(repr([sketch[key] for key in ("name", "order", "labels")]), []).append(
+            sketch
+        )
+    return [(group[-1], len(group)) for group in alike.values()]

@@ -1,0 +1,96 @@
+"""A test run as a report sees it: each test's outcome and the records that it published."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline_checks.findings import Finding
+
+Record = dict[str, Any]
+OUTCOMES = ("failed", "error", "xpassed", "xfailed", "passed", "skipped")
+"""In the order of the report. A test has the first that any of its phases had."""
+HANDLED = "Caught by the test, or returned to it by an audit"
+
+
+def finding_record(finding: Finding) -> Record:
+    names = (each.name for each in dataclasses.fields(finding) if each.compare)
+    return {name: getattr(finding, name) for name in names}
+
+
+def findings_from(records: Iterable[Record]) -> list[Finding]:
+    return [Finding(**{**record, "stages": tuple(record["stages"])}) for record in records]
+
+
+@dataclass
+class Entry:
+    """One test."""
+
+    name: str
+    outcome: str
+    raised: list[Finding] = field(default_factory=list)
+    """The findings that ended it."""
+    error: str = ""
+    """Why it failed, if that was not a finding."""
+    records: list[Record] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome in ("failed", "error")
+
+    def of_kind(self, kind: str) -> list[Record]:
+        return [record for record in self.records if record["kind"] == kind]
+
+    @property
+    def handled(self) -> list[Finding]:
+        """The findings that did not end it."""
+        found = (findings_from(record["findings"]) for record in self.of_kind("report"))
+        unique = dict.fromkeys(finding for each in found for finding in each)
+        return [finding for finding in unique if finding not in self.raised]
+
+    @property
+    def unchecked(self) -> list[str]:
+        items = (item for record in self.records for item in record.get("unchecked", ()))
+        return list(dict.fromkeys(items))
+
+    @property
+    def sheets(self) -> list[Record]:
+        """The measurements, each with a title, a table and notes."""
+        return [record for record in self.records if "header" in record]
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for record in self.of_kind("note") for note in record["notes"]]
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.raised or self.handled or self.unchecked or self.sheets or self.notes)
+
+
+@dataclass(frozen=True)
+class Run:
+    tests: list[Entry]
+    """Every test, whether or not it is about a pipeline."""
+    about: str
+    """When and with what it ran."""
+    stopped: str = ""
+    """Why it ended before its last test, if it did."""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(test.outcome for test in self.tests)
+        return {outcome: found[outcome] for outcome in OUTCOMES if found[outcome]}
+
+    @property
+    def shown(self) -> list[Entry]:
+        """The tests with something to show, failures first."""
+        chosen = [t for t in self.tests if t.failed or t.has_text or t.of_kind("sketch")]
+        return sorted(chosen, key=lambda test: OUTCOMES.index(test.outcome))
+
+
+def heading(sheet: Record) -> str:
+    """`Comparison: 12 rounds on cpu, tolerance 5%`."""
+    return f"{sheet['kind'].capitalize()}: {sheet['title']}"
