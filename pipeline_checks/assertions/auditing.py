@@ -82,7 +82,7 @@ def audit(
     timeout: float = 60,
     max_seconds: float | None = None,
 ) -> Report:
-    """Find what is wrong with `pipeline`, or with the `shards` of one, and the stage that causes it.
+    """Find what is wrong with `pipeline`, or with its `shards`, and the stage that causes it.
 
     Every other argument is optional. `report.unchecked` says which would decide what is left open.
     """
@@ -123,7 +123,7 @@ def audit(
             run.read(name, each, how, checks, training=training, augmented=augmented, **own)
         )
     if (ranks := subjects[pipeline is not None :]) and all(map(whole.readable, ranks)):
-        run.add("shards", partition.partition(ranks, size, rows))
+        run.add("", partition.partition(ranks, size, rows))
     if held_out is not None:
         held_out = dataclasses.replace(held_out, evaluating=True, size=None, optional_key=True)
         other = run.read(

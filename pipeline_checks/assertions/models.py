@@ -56,7 +56,7 @@ def assert_loss_decreases(
     min_drop: float = 0.05,
     **reading: Unpack[Reading],
 ) -> None:
-    """The loss that `step(batch)` returns falls by more than its noise, and by `min_drop` of itself."""
+    """The loss that `step(batch)` returns falls by more than its noise and than `min_drop`."""
     arguments.function("step", step, "trains on a batch and returns the loss")
     arguments.positive("min_drop", min_drop)
     losses: dict[int, list[float]] = {}

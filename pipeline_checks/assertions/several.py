@@ -90,7 +90,8 @@ def assert_shards_partition(
     """
     arguments.whole("allow_dropped", allow_dropped, least=0)
     arguments.whole("allow_repeated", allow_repeated, least=0)
-    rows, ranks = source_of(source), []
+    rows = source_of(source)
+    ranks: list[Subject] = []
     plans = [plan_for(each, reading, -2, size=size) for each in as_shards(shards)]
     for each, plan in zip(shards, plans):
         ranks.append(read_whole(each, like(plan, ranks[0]) if ranks else plan))

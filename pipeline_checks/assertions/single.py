@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from pipeline_checks import arguments
 from pipeline_checks.assertions.examining import Reading, plan_for, require, source_of
-from pipeline_checks.checks import augmentation, content, coverage, length, mixing, order
+from pipeline_checks.checks import alignment, augmentation, content, coverage, length, mixing, order
 from pipeline_checks.checks import spec as specs
 from pipeline_checks.checks.subject import Results, Subject
 from pipeline_checks.findings import Finding, public
@@ -133,9 +133,9 @@ def assert_well_shuffled(pipeline: Any, *, source: Any = None, **reading: Unpack
         frozen = list(order.changing_order(subject)) if len(subject.windows) > 1 else []
         if subject.source_ids is not None:  # one good order, kept, is still well mixed
             frozen = [r for r in frozen if not isinstance(r, Finding) or r.code == "unshuffled"]
-        return iter(
-            [r for r in frozen if isinstance(r, Finding)] or [*mixing.mixing(subject), *frozen]
-        )
+        if not any(isinstance(result, Finding) for result in frozen):
+            yield from mixing.mixing(subject)
+        yield from frozen
 
     require(pipeline, plan_for(pipeline, reading, -3), check, stated_source=source_of(source))
 
@@ -146,7 +146,7 @@ def assert_aligned(pipeline: Any, *, source: Any, **reading: Unpack[Reading]) ->
     if source is None:
         raise TypeError("source is None; pass the raw arrays, such as (x, y).")
     plan = plan_for(pipeline, reading, -2)
-    require(pipeline, plan, content.alignment, stated_source=source_of(source))
+    require(pipeline, plan, alignment.alignment, stated_source=source_of(source))
 
 
 @public

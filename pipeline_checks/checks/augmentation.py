@@ -63,7 +63,7 @@ def _by_sample(subject: Subject, windows: list[Window], met: int) -> Finding | U
     )
     if -met * math.log(1 - _RAREST) < chance.CONVINCING:
         return MoreEpochs(_CODE, "too few samples came twice to tell a rare transform from none.")
-    fix = "check that the transform is applied to this data, after any cache, with new draws each epoch."
+    fix = "check that this data gets the transform, after any cache, with new draws each epoch."
     return subject.finding(_CODE, message, fix, epoch=windows[1].place(0).epoch)
 
 
@@ -137,7 +137,7 @@ class _Echoes:
             batch = window.batches[positions]
             sizes = np.bincount(batch)
             means = np.stack([np.bincount(batch, column) for column in change.T], 1)
-            means /= np.maximum(sizes, 1)[:, None]
+            means = means / np.maximum(sizes, 1)[:, None]
             target[positions] = sign * (
                 change - (means[batch] if sizes.max() > 3 else change.mean(0))
             )
@@ -156,7 +156,9 @@ class _Echoes:
             terms = np.concatenate(parts)
             if terms.sum() > 0.15 * self._energy and chance.of_sum(terms) > chance.CONVINCING:
                 if lag:
-                    return f"consecutive batches get the same draws in {name}, as from workers with one seed."
+                    return (
+                        f"neighbouring batches get the same draws in {name}: workers share a seed."
+                    )
                 return f"the draw that {name} gets at each position is the same in every epoch."
         return None
 

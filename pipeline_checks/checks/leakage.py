@@ -160,7 +160,7 @@ def _telling(subject: Subject, leaves: list[Leaf], others: int) -> np.ndarray:
     epochs = subject.recording.epochs
     bits = np.zeros(sum(epoch.samples for epoch in epochs))
     for leaf in leaves:
-        changes = _all(subject, lambda epoch, leaf=leaf: epoch.columns[leaf.path].changes)
+        changes = np.concatenate([epoch.columns[leaf.path].changes for epoch in epochs])
         bits += changes * bits_per_value(leaf)
     return bits >= enough_bits(epochs[0].samples * others / len(subject.recording.epochs))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline_checks.checks.subject import Results
-from pipeline_checks.display import count
+from pipeline_checks.display import count, listing
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.recording.data import Place
 from pipeline_checks.recording.fingerprint import as_array, fingerprints
@@ -61,7 +61,7 @@ def falling_loss(epochs: list[list[float]], min_drop: float) -> Results:
         f"over {count(len(losses), 'step')} the loss goes from {losses[:third].mean():.4g} to "
         f"{losses[-third:].mean():.4g}, with a noise of {noise:.2g} from step to step.",
         "check that one model lives through all the steps, that its weights start at random and "
-        "are updated, and that the labels belong to the inputs; if it learns slowly, raise epochs=.",
+        "are updated, and that the labels belong to the inputs; if it is slow, raise epochs=.",
     )
 
 
@@ -75,7 +75,8 @@ def disagreement(
     if all(value is None for value in (*a.values(), *b.values())):
         raise TypeError("f and g returned nothing; pass functions that return their outputs.")
     if a.keys() != b.keys():
-        return f"f returns {[name_of(p, 'output') for p in a]} and g {[name_of(p, 'output') for p in b]}"
+        ours, theirs = (listing(name_of(path, "output") for path in each) for each in (a, b))
+        return f"f returns {ours}, but g returns {theirs}"
     for path in a:
         name, x, y = name_of(path, "output"), a[path], as_array(b[path])
         x, y = (np.asarray(v) if isinstance(v, int | float | np.number) else v for v in (x, y))

@@ -1,4 +1,4 @@
-"""Whether the epochs came at all, with the right number and size of batches, on the right device."""
+"""Whether epochs came at all, with the right number and size of batches, on the right device."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ def same_length(shards: Sequence[Subject]) -> Results:
             yield Finding(
                 "uneven-shards",
                 f"in epoch {number} the ranks take {listing(f'{n:,}' for n in steps)} steps.",
-                "shard by sample instead of by file, or cut every rank at the same number of steps.",
+                "shard by sample instead of by file, or give every rank the same number of steps.",
                 f"Rank {steps.index(min(steps))} stops first, and the others then wait for it at "
                 "the next reduction.",
                 epoch=number,

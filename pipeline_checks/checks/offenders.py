@@ -1,8 +1,6 @@
-"""Coverage findings, which name the samples that they are about and the steps at which they came."""
+"""Coverage findings, which name their samples and the steps at which those came."""
 
 from __future__ import annotations
-
-from collections import Counter
 
 import numpy as np
 
@@ -49,20 +47,20 @@ def _repeated(subject: Subject, window: Window, counts: Tally, in_source: bool) 
     ids, rows = (
         (subject.as_in_source(window), subject.source_ids) if in_source else (window.ids, None)
     )
-    lines: Counter[tuple[str, str]] = Counter()
+    lines, named = [], 0
     for position in counts.repeated.first[:MAX_OFFENDERS].tolist():
         one, step = ids[position], _step(window, position)
         earlier = _step(window, int((ids == one).argmax()))
-        if rows is not None:
-            name = f"source row {(rows == one).argmax()}"
+        where = f"again in {step}" if step == earlier else f"{earlier} and {step}"
+        if rows is None and one >= _LARGEST_ID:
+            lines.append(f"twice in {step}" if step == earlier else f"in {where}")
         else:
-            name = f"id {one}" if one < _LARGEST_ID else ""
-        lines[name, f"again in {step}" if step == earlier else f"{earlier} and {step}"] += 1
-    words = [
-        f"{name or count(times, 'sample')} ({where})" for (name, where), times in lines.items()
-    ]
-    rest = counts.repeated.count - lines.total()
-    return f"\nRepeated: {listing(words, len(words) + rest)}." if words else ""
+            name = f"id {one}" if rows is None else f"source row {(rows == one).argmax()}"
+            lines.append(f"{name} ({where})")
+            named += 1
+    if not named:
+        return f"\nThe first repeats come {'; '.join(dict.fromkeys(lines))}." * bool(lines)
+    return f"\nRepeated: {listing(lines, counts.repeated.count)}."
 
 
 def duplicates(

@@ -102,7 +102,8 @@ def _frozen(subject: Subject, windows: list[Window]) -> Finding:
     first = windows[0]
     what = f"{names(windows)} deliver all {count(len(first), 'sample')}"
     epoch = windows[1].place(0).epoch
-    if subject.structure.permutes_batches:
+    by_batch = any(subject.proven("frozen-batches")) and not any(subject.proven("frozen-shuffle"))
+    if subject.structure.permutes_batches or by_batch:  # a few batches keep their order by chance
         return subject.finding("frozen-batches", f"{what} in the same batches.", _MIX, epoch=epoch)
     if _in_stored_order(subject, first):
         fix = f"{_RESHUFFLE} If the code does, check that the shuffled result is the one used."

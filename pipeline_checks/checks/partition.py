@@ -104,7 +104,7 @@ def _merged(recordings: Sequence[Recording]) -> Recording:
         for each in recordings
     ):
         raise ValueError("The shards' batches differ in their fields or key=; pass like pipelines.")
-    structure = dataclasses.replace(first.structure, size=first.structure.total, length=None)
+    structure = dataclasses.replace(first.structure, size=first.structure.total, passes=1)
     epochs = [join(each) for each in zip(*(recording.epochs for recording in recordings))]
     return dataclasses.replace(first, epochs=epochs, structure=structure, steps_per_epoch=None)
 

@@ -35,7 +35,7 @@ def skew(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
             )
             break
     if problems:
-        fix = "send both through one preprocessing function, with the statistics of the training data."
+        fix = "send both through one preprocessing function, with the training data's statistics."
         yield Finding("skew", f"{listing(problems)}.", fix)
     elif not shared:
         yield Unchecked("skew", "the two have no leaf in common.", "pipelines of one structure")
@@ -104,10 +104,8 @@ def _scales(a: Subject, b: Subject, ours: Leaf, theirs: Leaf) -> Iterator[tuple[
     table = (
         len(ours.shape) == 1 and ours.shape == theirs.shape == (here.shape[1],) and not ours.scalar
     )
-    parts = [("", slice(None))] + [
-        (f"[:, {i}]", slice(i, i + 1)) for i in range(here.shape[1] * table)
-    ]
-    for name, columns in parts:
+    parts = [(f"[:, {i}]", slice(i, i + 1)) for i in range(here.shape[1] * table)]
+    for name, columns in [*parts, ("", slice(None))]:
         x, y = (v[:, columns][~np.isnan(v[:, columns]).all(1)] for v in (here, there))
         if min(len(x), len(y)) < _FEWEST_SAMPLES:
             continue
@@ -127,14 +125,14 @@ def _scales(a: Subject, b: Subject, ours: Leaf, theirs: Leaf) -> Iterator[tuple[
 
 
 def _beyond_chance(x: np.ndarray, y: np.ndarray) -> bool:
-    """A rank test of the samples' level and of their spread; a sample counts once, however large."""
+    """A rank test of the samples' level and spread; a sample counts once, however large."""
     from scipy.stats import mannwhitneyu
 
     centre = np.nanmedian(np.concatenate([x.ravel(), y.ravel()]))
     method = "exact" if max(len(x), len(y)) <= 64 else "asymptotic"
     views = (lambda v: np.nanmean(v, 1), lambda v: np.nanmean(np.abs(v - centre), 1))
     least = min(mannwhitneyu(view(x), view(y), method=method).pvalue for view in views)
-    # Too few samples can never be that unlikely; but no chance puts thousands of values 20 times apart.
+    # Few samples are never that unlikely, but chance does not put their values 20 times apart.
     sizes = [np.sqrt(np.nanmean(v**2)) for v in (x, y)]
     worlds_apart = min(x.size, y.size) >= 64 and max(sizes) > 20 * min(sizes) > 0 and least < 0.03
     return bool(least < np.exp(-chance.CONVINCING) or worlds_apart)

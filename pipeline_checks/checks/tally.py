@@ -69,7 +69,7 @@ def tally(ids: np.ndarray, source: np.ndarray | None = None) -> Tally:
     sources = _parts(ids[:0] if source is None else source, count)
     for (positions, part), (rows, wanted) in zip(_parts(ids, count), sources):
         got, due = np.sort(part), np.sort(wanted)
-        times = np.diff(np.flatnonzero(np.r_[True, got[1:] != got[:-1], True])) if len(got) else []
+        times = np.diff(np.flatnonzero(np.r_[True, got[1:] != got[:-1], True]))[: len(got)]
         result.distinct += len(times)
         result.most = max(result.most, int(np.max(times, initial=0)))
         result.copies = int(np.gcd.reduce(np.r_[result.copies, times].astype(np.int64)))

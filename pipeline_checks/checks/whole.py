@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 
-from pipeline_checks.checks import augmentation, content, coverage, mixing, order
+from pipeline_checks.checks import alignment, augmentation, content, coverage, mixing, order
 from pipeline_checks.checks.subject import Results, Subject, suspect_for
 from pipeline_checks.display import count
 from pipeline_checks.findings import AUDIT_CODES, Finding, Unchecked
@@ -25,7 +25,7 @@ _CONSEQUENCES = {
     "frozen-shuffle": ("weak-shuffle",),
     "frozen-batches": ("weak-shuffle",),
 }
-_BY_STRUCTURE = ("bad-shape", "misaligned", "frozen-augmentation", "collapsed-sampler")
+_NEED_AN_EPOCH = ("missing-samples", "duplicate-samples", "non-finite", "pipeline-error")
 
 
 def readable(subject: Subject) -> bool:
@@ -45,16 +45,18 @@ def everything(subject: Subject, allow_nan: bool | Collection[object]) -> Result
         needs = "more max_seconds= (or, without that, a larger timeout=)"
         if len(recording.epochs) == 1:
             yield Unchecked("never-ends", f"epoch 1 had not ended after {read}.", needs)
-            for code in ("missing-samples", "duplicate-samples", "non-finite", "pipeline-error"):
+            for code in _NEED_AN_EPOCH + ("frozen-shuffle",) * subject.training:
                 yield Unchecked(code, f"only the first {read} could be read in time.", needs)
         else:
             yield Unchecked("runs-out", f"time ran out in epoch {len(recording.epochs)}.", needs)
     if not readable(subject):
-        yield from subject.proven(*(AUDIT_CODES if subject.training else _BY_STRUCTURE[:2]))
+        yield from subject.proven(
+            *(AUDIT_CODES if subject.training else ("bad-shape", "misaligned"))
+        )
         return
     yield from content.shapes(subject)
     yield from content.finite(subject, allow_nan)
-    yield from content.alignment(subject)
+    yield from alignment.alignment(subject)
     yield from coverage.coverage(subject)
     if not subject.training:
         yield from order.stable_order(subject)
@@ -67,45 +69,35 @@ def everything(subject: Subject, allow_nan: bool | Collection[object]) -> Result
         yield Unchecked("leakage", reason, "validation=")
 
 
+def _explains(cause: Finding, result: Finding | Unchecked, same_pipeline: bool) -> bool:
+    if isinstance(result, Unchecked):
+        return same_pipeline and result.code in (cause.code, *_CONSEQUENCES.get(cause.code, ()))
+    if (cause.code, result.code) == ("leakage", "unstable-eval"):  # both from one reshuffled split
+        return bool(cause.stage) and (result.stage or "").startswith(("take", "skip"))
+    if cause.code in _ORDER[:3] and result.code == "missing-samples":
+        return same_pipeline and result.epoch is None  # the same few are dropped each time
+    if (cause.code, result.code) == ("frozen-shuffle", "frozen-augmentation"):
+        return cause.stage is not None and cause.cause == result.cause
+    return same_pipeline and result.code in _CONSEQUENCES.get(cause.code, ())
+
+
 def folded(
-    results: Iterable[tuple[str, Finding | Unchecked]], ignored: Collection[str]
+    results: Sequence[tuple[str, Finding | Unchecked]], ignored: Collection[str]
 ) -> list[Finding | Unchecked]:
-    """Each result comes with its pipeline's name, or "" if it is about two of them."""
-    results = [
-        (name, result)
-        for name, result in results
-        if result.code not in ignored or isinstance(result, Finding)
-    ]
-    found = [(name, result) for name, result in results if isinstance(result, Finding)]
-    guilty = {result.at for name, result in found if result.code == "frozen-shuffle"} - {None}
-
-    def follows(name: str, result: Finding | Unchecked) -> bool:
-        for where, cause in found:
-            near = where == name or not where or not name or where == "shards"
-            if near and result.code in _CONSEQUENCES.get(cause.code, ()):
-                return True
-            if near and cause.code == result.code and isinstance(result, Unchecked):
-                return True
-            if isinstance(result, Finding) and cause.code != result.code:
-                if cause.code == "leakage" and cause.stage and result.code == "unstable-eval":
-                    return result.stage is not None and result.stage.startswith(("take", "skip"))
-                if where == name and cause.code in _ORDER[:3] and "the same" in result.message:
-                    if result.code == "missing-samples":
-                        return True
-        return (
-            isinstance(result, Finding)
-            and result.code == "frozen-augmentation"
-            and result.at in guilty
-            and result.stage == "itertools.cycle"
-        )
-
-    kept: dict[tuple[bool, str, bool], Finding | Unchecked] = {}
+    """Root causes first, one of each kind. Each result comes with its pipeline's name, if one."""
+    # An order that is ignored still explains its consequences: it is meant to be so.
+    silent = set(ignored) - set(_ORDER)
+    causes = [(n, r) for n, r in results if isinstance(r, Finding) and r.code not in silent]
+    kept: dict[tuple[type, str, bool], Finding | Unchecked] = {}
     for name, result in results:
-        if result.code in ignored or follows(name, result):
+        if result.code in ignored or any(
+            _explains(cause, result, where in (name, "") or not name) for where, cause in causes
+        ):
             continue
-        finding = isinstance(result, Finding)
-        if name not in ("", "pipeline", "shards"):
-            text = "message" if finding else "reason"
-            result = dataclasses.replace(result, **{text: f"[{name}] {getattr(result, text)}"})
-        kept.setdefault((finding, result.code, name == "validation"), result)
+        if name not in ("", "pipeline") and isinstance(result, Finding):
+            result = dataclasses.replace(result, message=f"[{name}] {result.message}")
+        elif isinstance(result, Unchecked):
+            prefix = f"[{name}] " * (name not in ("", "pipeline"))
+            result = Unchecked(result.code, prefix + result.reason, result.needs)
+        kept.setdefault((type(result), result.code, name == "validation"), result)
     return sorted(kept.values(), key=lambda result: AUDIT_CODES.index(result.code))

@@ -102,6 +102,8 @@ class Loader:
     loop = "restart"
     native = False
     """Reading blocks in code that no signal interrupts, so it goes through `feed`."""
+    saves_later_passes = True
+    """The state from `save` is meant to fix the order of the iterators that follow, too."""
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline

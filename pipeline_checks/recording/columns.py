@@ -57,6 +57,15 @@ def _changes(flat: np.ndarray) -> np.ndarray:
     return np.count_nonzero(flat[:, 1:] != flat[:, :-1], axis=1) + 1
 
 
+def _extent(value: object) -> int:
+    """Characters of text, or their like in bytes of numbers."""
+    if isinstance(value, dict | list):
+        return sum(map(_extent, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, np.ndarray):
+        return 2 * value.size
+    return len(value) if isinstance(value, str | bytes) else 1
+
+
 def dtype_of(rows: Rows) -> str | None:
     if isinstance(rows, np.ndarray):
         return rows.dtype.name
@@ -172,7 +181,7 @@ class ColumnBuilder:
             )
             return values, _changes(values)
         if not any(isinstance(row, np.ndarray) for row in rows):
-            lengths = np.array([len(row) if hasattr(row, "__len__") else 1 for row in rows])
+            lengths = np.array([_extent(row) for row in rows])
             return lengths[:, None], lengths
         values, changes = np.zeros((len(rows), _LOOKED_AT)), np.ones(len(rows), int)
         for index, row in enumerate(rows):

@@ -1,4 +1,4 @@
-"""What is left of a pipeline's epochs once they are read: no batch, only fingerprints and summaries."""
+"""What is left of the epochs once they are read: no batch, only fingerprints and summaries."""
 
 from __future__ import annotations
 

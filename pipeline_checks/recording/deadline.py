@@ -55,7 +55,7 @@ def dispose(release: Callable[[], object], seconds: float = _GRACE_SECONDS) -> N
 
 
 class Deadline:
-    """Raises `Stalled` from a wait of over `timeout` seconds, or any wait after `seconds` in all."""
+    """Raises `Stalled` from a wait of over `timeout` seconds, or any wait after `seconds`."""
 
     def __init__(self, timeout: float, seconds: float | None = None) -> None:
         self.timeout = timeout

@@ -114,7 +114,7 @@ def _one(value: Any, depth: int = 0) -> int:
     elif isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     elif not isinstance(value, list):
-        if type(value).__repr__ is not object.__repr__:
+        if " at 0x" not in repr(value):
             return _one(repr(value))
         return (
             _one(vars(value), depth + 1)

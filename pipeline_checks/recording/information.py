@@ -62,7 +62,9 @@ def rows_are_telling(leaves: Iterable[Leaf], samples: int = 1000) -> bool:
         return True  # a lone number or string can only be an id
     if sum(map(typical_bits, known)) >= enough_bits(samples**2 / 2):
         return True
-    numbers = [np.nan_to_num(leaf.examples) for leaf in known if leaf.numeric]
+    numbers = [
+        np.nan_to_num(e) for leaf in known if leaf.numeric and (e := leaf.examples) is not None
+    ]
     if not numbers:
         return False
     rows = np.unique(np.hstack([part[: min(map(len, numbers))] for part in numbers]), axis=0)

@@ -167,6 +167,8 @@ class Layout:
             found = tensor_of(node)
             return float(found.shape[0] == size) if found and found.shape else None
         sequence = _is_sequence(node)
+        if sequence and not node:
+            return None
         if sequence and _all_scalars(node):
             per_sample.add(path)
             return float(len(node) == size)
@@ -182,7 +184,9 @@ class Layout:
             per_sample.add(path)
             return 1.0
         per_sample |= inner
-        return fit
+        # A list of vectors within a batch is sooner its samples than its fields.
+        vectors = isinstance(node, list) and path and {_signature(item) for item in node} == {1}
+        return fit * 0.99 if fit and vectors and not self._collated else fit
 
     def leaves(self, batch: Any) -> dict[Path, Tensor]:
         """Every leaf. A sample's leaves are given a batch axis."""
@@ -194,6 +198,8 @@ class Layout:
         refuse_deep(len(path))
         if _is_sequence(node) and (path in self._per_sample or (node and _all_scalars(node))):
             self._walk_samples(node, path, found)
+        elif _is_sequence(node) and not node:
+            found[path] = NOTHING
         elif (parts := _parts(node)) is not None:
             for key, item in parts.items():
                 self._walk(item, (*path, key), found)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
 
 from pipeline_checks.display import count
 
@@ -21,16 +20,11 @@ def _open_terminal() -> int | None:
     if "PYTEST_XDIST_WORKER" in os.environ:  # several would write over each other
         return None
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        return terminal()
+        if sys.stderr.isatty():
+            return os.dup(sys.stderr.fileno())
+        if "PYTEST_CURRENT_TEST" in os.environ:  # pytest has captured stderr
+            return os.open("/dev/tty", os.O_WRONLY)
     return None
-
-
-def _stderr() -> int | None:
-    return os.dup(sys.stderr.fileno()) if sys.stderr.isatty() else None
-
-
-terminal: Callable[[], int | None] = _stderr
-"""Gives a new descriptor of the terminal, if there is one. The plugin looks past pytest's capture."""
 
 
 class Progress:

@@ -267,7 +267,7 @@ def read(
         for _ in range(plan.epochs):
             if not reader.stopped:
                 reader.read_epoch()
-        recording, origin = reader.recording(), reader.loader and reader.loader.origin()
+        recording, origin = reader.recording(), reader.loader.origin() if reader.loader else None
         while more and not reader.stopped and not recording.fault and more(recording, origin):
             for _ in range(1 + len(recording.epochs) // 4):
                 if not reader.stopped:

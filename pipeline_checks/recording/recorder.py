@@ -75,7 +75,8 @@ def _joined(pieces: list[Rows]) -> list[Rows]:
 
 
 def _shape_of(rows: list[Any]) -> tuple[int | None, ...]:
-    shapes = {row.shape for row in rows if isinstance(row, np.ndarray) and row.size}
+    arrays = [row for row in rows if isinstance(row, np.ndarray)]
+    shapes = {row.shape for row in arrays if row.size} or {(None,) for _ in arrays}
     return (len(rows), *(a if set(b) <= {a} else None for a, *b in zip(*shapes)))
 
 

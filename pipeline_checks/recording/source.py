@@ -63,13 +63,18 @@ class Source:
         return padded or rows.size == math.prod(length or 0 for length in leaf.shape)
 
     def match(self, recording: Recording) -> dict[Path, Path]:
-        """For each delivered leaf that is one of the source's, which. Empty if they do not tally."""
+        """The source's leaf for each delivered one that has one. Empty if they do not tally."""
         delivered = [leaf for leaf in recording.leaves.values() if leaf.axis is not None]
         pairs: dict[Path, Path] = {}
+        tests: list[Callable[[Path, Path], bool]] = [
+            lambda a, b: a == b,
+            lambda a, b: a[-1:] == b[-1:] and any(isinstance(part, str) for part in a[-1:]),
+            lambda a, b: True,
+        ]
         named: Callable[[Path, Path], bool] = lambda a, b: (
             a[-1:] == b[-1:] and any(isinstance(part, str) for part in a[-1:])
         )
-        for alike in (tuple.__eq__, named, lambda *_: True):
+        for alike in tests:
             for path in self._leaves:
                 for leaf in delivered:
                     free = leaf.path not in pairs and path not in pairs.values()

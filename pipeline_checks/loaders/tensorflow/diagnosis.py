@@ -167,8 +167,8 @@ def _order(chain: Chain) -> Iterator[Suspect]:
                     *(["unshuffled", "frozen-shuffle"] * (buffer < _ENOUGH_TO_SHUFFLE)),
                 ),
                 at,
-                f"A buffer of {buffer:,} only mixes elements that are about that close in the source.",
-                f"use shuffle({count or 'the number of samples'}), or shuffle the stored data first.",
+                f"A buffer of {buffer:,} only mixes elements that lie about that close together.",
+                f"use shuffle({count or 'the number of samples'}), or shuffle the stored data.",
             )
         if reshuffles(node):
             cause = f"{label(node)} draws a new order for each pass; list_files() does by default."

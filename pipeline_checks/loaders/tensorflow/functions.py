@@ -22,7 +22,7 @@ _RANDOM_OPS = ("Random", "Multinomial", "TruncatedNormal", "SampleDistortedBound
 def _users(function: Any) -> types.FunctionType | None:
     while isinstance(function, functools.partial):
         function = function.func
-    function = inspect.unwrap(getattr(function, "python_function", function) or object())
+    function = inspect.unwrap(getattr(function, "python_function", function))
     function = getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
         return None

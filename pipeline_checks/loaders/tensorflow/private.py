@@ -104,7 +104,8 @@ def graph_of(dataset: Any, seen: dict[int, Node] | None = None) -> Node:
         )
     settings = {key: _setting(getattr(dataset, f"_{key}", None)) for key in _SETTINGS}
     if kind == "data_service":
-        settings["sharded"] = int(dataset._processing_mode) != 0
+        # A serialised message, in which the default policy, OFF, takes no bytes.
+        settings["sharded"] = bool(dataset._processing_mode.numpy())
     return seen.setdefault(id(dataset), Node(kind, dataset, inputs, settings, function))
 
 

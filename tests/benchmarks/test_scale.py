@@ -1,0 +1,81 @@
+"""Memory and time of coverage on millions of samples, and an audit of 100 million on a budget."""
+
+import contextlib
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import pipeline_checks as pc
+
+
+def made_on_demand(n, width=4, lose=0, size=1000):
+    def epoch():
+        for start in range(0, n, size):
+            ids = np.arange(start, start + size) * 7919 % n
+            ids[:lose] = ids[lose : 2 * lose]
+            yield np.repeat(ids[:, None], width, 1).astype("float32"), ids % 10
+
+    return epoch
+
+
+def peak_bytes(pipeline, fails=False, **options):
+    pc.assert_batch_count([np.zeros(1)], 1)  # imports are no part of it
+    tracemalloc.start()
+    with pytest.raises(pc.PipelineAssertionError) if fails else contextlib.nullcontext():
+        pc.assert_epoch_coverage(pipeline, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+@pytest.mark.parametrize("hint", ["size", "source"])
+@pytest.mark.parametrize("lose", [0, 500], ids=["healthy", "half repeated"])
+def test_bytes_per_sample(hint, lose):
+    n, ids = 10_000_000, np.arange(10_000_000)
+    given = n if hint == "size" else (np.repeat(ids[:, None], 4, 1).astype("float32"), ids % 10)
+    each = peak_bytes(made_on_demand(n, lose=lose), bool(lose), **{hint: given}) / n
+    print(f"\n10 million samples, 2 epochs, {hint}=, {lose / 10:.0f}% lost: {each:.1f} bytes each")
+    assert each <= 32
+
+
+def test_memory_does_not_depend_on_a_samples_size():
+    small, large = (
+        peak_bytes(made_on_demand(200_000, w, size=50), size=200_000) for w in (4, 4000)
+    )
+    print(f"\npeak with samples of 16 kB over that with 16 bytes: {large / small:.2f}")
+    assert large / small < 1.25
+
+
+def test_time_grows_with_the_samples():
+    def seconds(n):
+        start = time.perf_counter()
+        pc.assert_epoch_coverage(made_on_demand(n), size=n, epochs=1)
+        return time.perf_counter() - start
+
+    ratio = np.median([seconds(10_000_000) / seconds(1_000_000) for _ in range(5)])
+    print(f"\n10 million samples over 1 million: {ratio:.1f} times as long")
+    assert ratio <= 14
+
+
+def test_an_audit_on_a_budget():
+    rows = tf.data.Dataset.range(100_000_000).map(
+        lambda i: (tf.cast([i % 999, i // 999], tf.float32), i % 10)
+    )
+    mixed = rows.shuffle(100_000)
+    cases = {
+        "leakage": {
+            "pipeline": mixed.skip(10**7).batch(64),
+            "validation": mixed.take(10**7).batch(64),
+        },
+        "frozen-shuffle": {"pipeline": mixed.cache().batch(64)},
+        "frozen-batches": {"pipeline": rows.batch(64).shuffle(1000)},
+        None: {"pipeline": mixed.batch(64)},
+    }
+    for code, arguments in cases.items():
+        start = time.perf_counter()
+        found = [finding.code for finding in pc.audit(**arguments, max_seconds=10).findings]
+        print(f"\n100 million samples: {found} after {time.perf_counter() - start:.1f} s")
+        assert found == [code] * bool(code)
