@@ -16,7 +16,7 @@ import pipeline_checks as pc
 Dataset, AUTOTUNE = tf.data.Dataset, tf.data.AUTOTUNE
 ROWS = np.random.default_rng(0).random((128, 16), "float32")
 PLANTED_SECONDS = 0.06
-"""What the planted stage takes in a pass, wherever it is."""
+"""What the planted stage takes in a pass. On a saturated machine other stages can take more."""
 
 
 def stage(method, *arguments, **options):
@@ -111,6 +111,9 @@ class WaitingRows:
 def before_and_after(code):
     many = np.zeros((20_000, 10), "float32")
     rows, few = Dataset.from_tensor_slices(many), Dataset.range(16)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    untuned = few.map(wait).batch(2).with_options(options)
     loader = functools.partial(torch.utils.data.DataLoader, batch_size=8)
     return {
         "no-slicing": (rows.batch(500), Dataset.from_tensors(many).rebatch(500)),
@@ -121,8 +124,11 @@ def before_and_after(code):
         "larger-batches": (rows.take(2_000).batch(2), rows.take(2_000).batch(64)),
         "parallel-map": (few.map(wait).batch(4), few.map(wait, AUTOTUNE).batch(4)),
         "cache": (few.map(wait).batch(4), few.map(wait).cache().batch(4)),
-        "prefetch": (few.map(wait).batch(2), few.map(wait).batch(2).prefetch(AUTOTUNE)),
-        "more-workers": (loader(WaitingRows()), loader(WaitingRows(), num_workers=4)),
+        "prefetch": (untuned, untuned.prefetch(2)),
+        "more-workers": (
+            loader(WaitingRows()),
+            loader(WaitingRows(), num_workers=4, persistent_workers=True),
+        ),
         "persistent-workers": (
             loader(range(64), num_workers=1),
             loader(range(64), num_workers=1, persistent_workers=True),

@@ -33,9 +33,15 @@ def test_a_slow_map_is_named_with_its_place_and_its_cost():
     assert found.bottleneck.label == "map(slow)"
     assert "test_profile.py:" in found.bottleneck.where
     assert found.bottleneck.seconds > 0.08
-    assert list(found.suggestions) == ["parallel-map", "cache", "prefetch"]
+    assert list(found.suggestions) == ["parallel-map", "cache"]
     assert "Bottleneck: map(slow)" in str(found)
     assert "<td>map(slow)</td>" in found._repr_html_()
+
+
+def test_prefetch_is_advised_where_tensorflow_does_not_add_it():
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    assert "prefetch" in profile(Dataset.range(4).map(slow).with_options(options)).suggestions
 
 
 def test_advice_that_is_already_taken_or_would_freeze_the_shuffle_is_not_given():

@@ -66,6 +66,8 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
         notes.append("A stage that joins datasets includes its other inputs.")
     loop = whole - upto[len(prefixes) - 1]
     advice = dict(_suggestions(chain, stages, needs, whole, loop))
+    if pipeline.options().experimental_optimization.inject_prefetch is not False:
+        advice.pop("prefetch", None)  # TensorFlow adds one by itself
     return Profile(tuple(stages.values()), runner.batches, loop, advice, tuple(notes))
 
 

@@ -72,6 +72,9 @@ def _suggestions(
 ) -> Iterator[tuple[str, str]]:
     transfer = stages[-1].seconds
     if transfer < whole / 2 and room:
-        yield "more-workers", f"raise num_workers from {loader.num_workers}."
+        yield (
+            "more-workers",
+            f"raise num_workers from {loader.num_workers}, and keep them persistent.",
+        )
     if transfer >= WORTH_ADVICE * whole and loader.num_workers and not loader.persistent_workers:
         yield "persistent-workers", "pass persistent_workers=True, so that workers start only once."
