@@ -4,77 +4,188 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
+import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from pipeline_checks import arguments
 from pipeline_checks.assertions.examining import conclude, read_whole
-from pipeline_checks.checks import order
 from pipeline_checks.checks.subject import blamed, suspect_for
-from pipeline_checks.findings import Finding, public
-from pipeline_checks.loaders import is_factory, loader_for
-from pipeline_checks.loaders.base import Loader
-from pipeline_checks.recording import Plan, Recording, read
+from pipeline_checks.display import listing
+from pipeline_checks.findings import Finding, Unchecked, public
+from pipeline_checks.loaders import handing_over, is_factory, loader_for
+from pipeline_checks.loaders.base import Loader, Structure
+from pipeline_checks.recording import Plan, ending
+from pipeline_checks.recording.data import Place
+from pipeline_checks.recording.deadline import Deadline, Stalled, dispose
+from pipeline_checks.recording.fingerprint import fingerprints
+from pipeline_checks.recording.layout import Path, name_of, output_leaves
 
-_STEPS_IF_UNKNOWN = 100
+_END = object()
+_SAVE_ALL = "seed every shuffle, and save the position, the epoch and every random generator."
+_SEED = (
+    "seed each sample's draws from its index and the epoch; if only the order of the samples "
+    "matters, pass key=."
+)
+
+
+@dataclass(frozen=True)
+class _Position:
+    """What the training loop knows by itself, and saves beside the iterator's state."""
+
+    epoch: int = 1
+    step: int = 0
+    """The steps of this epoch that are done."""
+    passes: int = 0
+    """The iterators that have ended."""
+
+    def __str__(self) -> str:
+        return f"after {Place(self.epoch, self.step)}" if self.step else "before the first step"
+
+
+@dataclass(frozen=True)
+class _Step:
+    place: Place
+    passes: int
+    leaves: dict[Path, int]
+    """The fingerprint of each whole leaf: a resumed batch must be the same, padding included."""
 
 
 class _Run:
-    """One build, stopped after some steps, and the state that it saved there."""
+    """A training loop over one build, which starts a new iterator whenever one ends."""
 
-    def __init__(self, build: Callable[[], Any]) -> None:
-        self._build = build
-        self.state: Any = None
-        self.refusal: Exception | None = None
+    def __init__(self, loader: Loader, plan: Plan, deadline: Deadline) -> None:
+        self._loader, self._plan, self._deadline = loader, plan, deadline
+        self._iterator: Iterator[Any] | None = None
+        self.at = _Position()
 
-    def loader(self) -> Loader:
-        if is_factory(pipeline := self._build()):
-            raise TypeError("build returned a function; pass one that returns the loader itself.")
-        return loader_for(pipeline)
+    def fail(self, finding: Finding, *topics: str) -> NoReturn:
+        structure = self._loader.structure
+        conclude([blamed(finding, structure, suspect_for(structure, *(topics or [finding.code])))])
+        raise AssertionError("conclude() raises on a finding")
 
-    def _go_on(self, loader: Loader, iterator: Iterator[Any], steps: int) -> Iterator[Any]:
-        """The next steps, into the next epoch if this one ends."""
-        for last in (False, True):
-            try:
-                for batch in itertools.islice(iterator, steps):
-                    steps -= 1
-                    yield batch
-            finally:
-                loader.close(iterator)
-            if last or not steps:
-                break
-            if hasattr(loader.pipeline, "set_epoch"):
-                loader.pipeline.set_epoch(1)
-            iterator = loader.open()
-        loader.finish()
-
-    def unbroken(self, loader: Loader, stop: int, steps: int) -> Iterator[Any]:
-        iterator = loader.open()
-        for _ in itertools.islice(iterator, stop):
-            pass
+    def _call(self, function: Callable[..., Any], *given: Any, refusal: str = "") -> Any:
+        place = Place(self.at.epoch, self.at.step + 1)
         try:
-            self.state = loader.save(iterator)
+            return self._deadline.call(function, *given)
+        except Stalled as stall:
+            finding = ending.stalled(stall, place, self._plan.timeout)
         except Exception as error:
-            self.refusal, steps = error, 0
-        yield from self._go_on(loader, iterator, steps)
+            finding = ending.raised(error, place)
+            if refusal:
+                reason = finding.message.removeprefix(f"{place} raised ")
+                finding = dataclasses.replace(
+                    finding,
+                    code="not-resumable",
+                    message=f"its state cannot be {refusal} {self.at}: {reason}",
+                    fix="use a loader that has a state, such as torchdata's StatefulDataLoader or "
+                    "Grain, or give this one state_dict() and load_state_dict().",
+                )
+        return self.fail(finding)
 
-    def resumed(self, loader: Loader, steps: int) -> Iterator[Any]:
+    def open(self) -> None:
+        self._call(self._loader.set_epoch, self.at.passes)
+        self._iterator = self._call(self._loader.open)
+
+    def save(self) -> Any:
+        return self._call(self._loader.save, self._iterator, refusal="saved")
+
+    def restore(self, at: _Position, state: Any) -> None:
+        self.at = at
+        self._call(self._loader.set_epoch, at.passes)
+        self._iterator = self._call(self._loader.restore, state, refusal="restored")
+
+    def close(self) -> None:
+        iterator, self._iterator = self._iterator, None
+        if iterator is not None and self._loader.native:
+            dispose(functools.partial(self._loader.close, iterator), self._plan.timeout)
+        elif iterator is not None:
+            self._loader.close(iterator)
+
+    def step(self) -> _Step | None:
+        """The next batch, or None if even a new iterator has none."""
+        batch = self._call(next, self._iterator, _END)
+        if batch is _END:
+            self.close()
+            self.at = _Position(self.at.epoch + 1, 0, self.at.passes + 1)
+            self.open()
+            if (batch := self._call(next, self._iterator, _END)) is _END:
+                return None
+        if self.at.step == self._plan.steps_per_epoch:
+            self.at = _Position(self.at.epoch + 1, 0, self.at.passes)
+        self.at = dataclasses.replace(self.at, step=self.at.step + 1)
+        leaves = output_leaves(self._plan.key(batch) if self._plan.key else batch)
+        hashes = fingerprints(list(leaves.values())).tolist()
+        return _Step(Place(self.at.epoch, self.at.step), self.at.passes, dict(zip(leaves, hashes)))
+
+
+def _built(build: Callable[[], Any]) -> Loader:
+    if is_factory(pipeline := build()):
+        raise TypeError("build returned a function; pass one that returns the loader itself.")
+    return loader_for(pipeline)
+
+
+@contextlib.contextmanager
+def _running(build: Callable[[], Any], plan: Plan) -> Iterator[_Run]:
+    loader = _built(build)
+    with Deadline(plan.timeout) as deadline, handing_over(deadline.drain):
+        run = _Run(loader, plan, deadline)
         try:
-            iterator = loader.restore(self.state)
-        except Exception as error:
-            self.refusal = error
+            yield run
+        finally:
+            with contextlib.suppress(Exception):
+                run.close()
+                loader.finish()
+
+
+def _steps_in_a_pass(structure: Structure) -> int | None:
+    """For a stream that is built never to end, where its data starts over."""
+    if structure.finite is not False:
+        return None
+    if not structure.size or (structure.batched and not structure.batch_size):
+        raise ValueError(
+            "This pipeline never ends and does not tell its size; pass steps_per_epoch=."
+        )
+    return math.ceil(structure.size / (structure.batch_size or 1))
+
+
+def _difference(
+    unbroken: list[_Step], due: _Step | None, got: _Step | None, root: str
+) -> tuple[str, bool]:
+    """What came in place of `due`, and whether it looks like a matter of order."""
+    if due is None:
+        return "goes on where the unbroken run ends", True
+    if got is None:
+        return f"ends before {due.place}", True
+    if got.leaves == due.leaves:
+        return f"gives the batch of {due.place} at {got.place}", True
+    if twins := [step.place for step in unbroken if step.leaves == got.leaves]:
+        twin = min(twins, key=lambda place: abs(place.epoch - due.place.epoch))
+        return f"gives the batch of {twin} in place of {due.place}", True
+    paths = [p for p in {**due.leaves, **got.leaves} if due.leaves.get(p) != got.leaves.get(p)]
+    names = listing(name_of(path, root) for path in paths)
+    return f"differs from the unbroken run at {due.place}, in {names}", len(paths) >= len(
+        due.leaves
+    )
+
+
+def _follow(
+    run: _Run, unbroken: list[_Step], indices: range, later_passes: bool, root: str
+) -> None:
+    """Hold a run that has just been restored against the unbroken one's steps."""
+    saved = run.at
+    for index in indices:
+        due, got = unbroken[index] if index < len(unbroken) else None, run.step()
+        if not later_passes and due and got and min(due.passes, got.passes) > saved.passes:
             return
-        yield from self._go_on(loader, iterator, steps)
-
-
-def _read(batches: Iterator[Any], loader: Loader, plan: Plan) -> Recording:
-    with contextlib.closing(batches):  # type: ignore[type-var]
-        layout = dataclasses.replace(plan, batched=plan.batched or loader.structure.batched)
-        recording = read(batches, layout if plan.batched is None else plan)[0]
-    if recording.fault and recording.fault.code != "empty":
-        conclude([recording.fault])
-    return recording
+        if got != due:
+            what, order = _difference(unbroken, due, got, root)
+            epoch, step = got.place if got else (run.at.epoch, run.at.step + 1)
+            message, fix = f"saved {saved} and restored, it {what}.", _SAVE_ALL if order else _SEED
+            finding = Finding("not-resumable", message, fix, epoch=epoch, step=step)
+            run.fail(finding, *["not-resumable/order"] * order, "not-resumable")
 
 
 @public
@@ -82,53 +193,50 @@ def assert_resumable(
     build: Callable[[], Any],
     *,
     steps_per_epoch: int | None = None,
+    key: Callable[[Any], Any] | None = None,
     batched: bool | None = None,
     timeout: float = 60,
 ) -> None:
     """An iterator that is saved, and restored into a new build, goes on as the unbroken one does.
 
-    It is saved at the start, mid-epoch and at an epoch's last step, and followed into the next
-    epoch. An endless pipeline needs `steps_per_epoch` unless it tells its size.
+    It is saved at the start, in the middle of epoch 1, at that epoch's last step and in the middle
+    of epoch 2, and followed each time to the middle of the next epoch. `set_epoch` is called where
+    there is one. With `key` only the ids must agree. An endless pipeline needs `steps_per_epoch`
+    unless it tells its size. A tf.data checkpoint holds one iterator, so one that is saved after
+    the start is followed to its own end at most; `repeat()` takes it into the next epoch.
+
+        not-resumable: saved after epoch 1, step 5 and restored, it gives the batch of epoch 1,
+          step 1 in place of epoch 1, step 6.
     """
     arguments.function("build", build, "makes the whole pipeline afresh")
-    plan = Plan(batched=batched, timeout=timeout)
-    run = _Run(build)
-    first = run.loader()
-    structure, length = first.structure, arguments.whole_or_none("steps_per_epoch", steps_per_epoch)
-    if length is None and structure.finite is False:
-        known = structure.size and structure.batch_size
-        length = (
-            -(-(structure.size or 0) // (structure.batch_size or 1)) if known else _STEPS_IF_UNKNOWN
-        )
-    counting = dataclasses.replace(plan, detail="count", steps_per_epoch=length)
-    length = read_whole(first, counting).recording.epochs[0].steps
-    for stop in sorted({0, length // 2, length}):
-        steps, where = length - stop + max(1, length // 2), f"after step {stop:,} of {length:,}"
-        loader = run.loader()
-        recordings = [_read(run.unbroken(loader, stop, steps), loader, plan)]
-        if run.refusal is None:
-            loader = run.loader()
-            recordings.append(_read(run.resumed(loader, steps), loader, plan))
-        if run.refusal is not None:
-            text = str(run.refusal).strip()[-300:]
-            finding = Finding(
-                "not-resumable",
-                f"its state cannot be saved and restored {where}: {type(run.refusal).__name__}: {text}",
-                "use a loader that has a state, such as torchdata's StatefulDataLoader or Grain.",
-                step=stop,
-                error=run.refusal,
-            )
-            conclude([blamed(finding, structure, suspect_for(structure, "not-resumable"))])
-        a, b = (recording.epochs[0] for recording in recordings)
-        if step := order.first_difference(a, b):
-            epoch, within = divmod(stop + step - 1, length)
-            finding = Finding(
-                "not-resumable",
-                f"saved {where} and restored, it parts from the unbroken run at epoch {epoch + 1}, "
-                f"step {within + 1:,}: {order.how_they_differ(recordings[0], a, b)[1]}.",
-                "seed every shuffle, and keep all that the order depends on in the saved state.",
-                epoch=epoch + 1,
-                step=within + 1,
-            )
-            suspect = suspect_for(structure, "not-resumable/order", "not-resumable")
-            conclude([blamed(finding, structure, suspect)])
+    plan = Plan(steps_per_epoch=steps_per_epoch, key=key, batched=batched, timeout=timeout)
+    first = _built(build)
+    if steps_per_epoch is None:
+        plan = dataclasses.replace(plan, steps_per_epoch=_steps_in_a_pass(first.structure))
+    counted = read_whole(first, dataclasses.replace(plan, detail="count"))
+    length = counted.recording.epochs[0].steps
+    half = math.ceil(length / 2)
+    follow_to = {0: length, half: length, length: length, length + half: 2 * length}
+
+    unbroken: list[_Step] = []
+    saved: dict[int, tuple[_Position, Any]] = {}
+    with _running(build, plan) as run:
+        run.open()
+        for index in range(2 * length + half):
+            if index in follow_to:
+                saved[index] = run.at, run.save()
+            if (step := run.step()) is None:
+                break
+            unbroken.append(step)
+        ended = run.at.passes > 0
+
+    for stop, (at, state) in saved.items():
+        with _running(build, plan) as run:
+            run.restore(at, state)
+            indices = range(stop, follow_to[stop] + half)
+            later_passes = first.saves_later_passes or not stop
+            _follow(run, unbroken, indices, later_passes, "key" if key else "batch")
+
+    if not ended and all(step.leaves == unbroken[0].leaves for step in unbroken):
+        reason = "all its batches are the same, so a wrong position cannot be seen."
+        conclude([Unchecked("not-resumable", reason, "a pipeline whose batches differ")])

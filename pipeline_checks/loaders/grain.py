@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from pipeline_checks.loaders.base import Loader, Structure, Suspect
 
-_ONE_TO_ONE = {"source", "range", "shuffle", "window_shuffle", "map", "batch", "repeat", "prefetch"}
+_ONE_TO_ONE = {
+    "source", "range", "shuffle", "window_shuffle", "map", "map_with_index", "random_map", "batch",
+    "repeat", "prefetch", "thread_prefetch", "process_prefetch", "with_seed", "with_options",
+}  # fmt: skip
+# Grain gives an endless dataset the length sys.maxsize, and later stages divide that.
+_ENDLESS = sys.maxsize >> 24
 
 
 def _kind(dataset: Any) -> str:
@@ -29,43 +36,54 @@ def _same_order(at: int) -> Suspect:
 class DatasetLoader(Loader):
     def length(self) -> int | None:
         length = super().length()
-        return None if length is not None and length > sys.maxsize >> 24 else length
+        return None if length is not None and length > _ENDLESS else length
 
     def describe(self) -> Structure:
         chain = [self.pipeline]
         while chain[0].parents:
             chain.insert(0, chain[0].parents[0])
         kinds = [_kind(dataset) for dataset in chain]
-        suspects = [_same_order(at) for at, kind in enumerate(kinds) if "shuffle" in kind]
-        plain = _ONE_TO_ONE.issuperset(kinds)
+        shuffles = [at for at, kind in enumerate(kinds) if "shuffle" in kind]
         repeats = {at: chain[at]._num_epochs for at, kind in enumerate(kinds) if kind == "repeat"}
-        suspects += [
-            Suspect(("never-ends",), at, "repeat() has no end.", "pass steps_per_epoch=.")
-            for at, count in repeats.items()
-            if count is None
-        ]
-        batch = chain[kinds.index("batch")] if "batch" in kinds else None
+        endless = [at for at, count in repeats.items() if count is None]
+        batch_size = chain[kinds.index("batch")]._batch_size if "batch" in kinds else None
+        # A shard is a slice, and its samples are those of the slice.
+        start = max((at for at, kind in enumerate(kinds) if kind == "slice"), default=0)
+        plain = {"slice", *_ONE_TO_ONE}.issuperset(kinds)
+        whole = plain and not {"repeat", "batch"} & set(kinds[:start])
+        finite = True if plain and not endless else None
+        if endless and {"filter", *_ONE_TO_ONE}.issuperset(kinds[endless[-1] :]):
+            finite = False
+        cause, fix = "repeat() has no end.", "pass steps_per_epoch=."
         return Structure(
             stages=tuple(kinds),
-            suspects=tuple(suspects),
+            suspects=(
+                *map(_same_order, shuffles),
+                *(Suspect(("never-ends",), at, cause, fix) for at in endless),
+            ),
             length=self.length(),
-            finite=None not in repeats.values() if plain else None,
-            size=len(chain[0]) if plain and hasattr(chain[0], "__len__") else None,
-            passes=next(iter(repeats.values()), None) or 1,
-            batch_size=getattr(batch, "_batch_size", None),
-            batched=True if batch is not None else None,
-            shuffled=any("shuffle" in kind for kind in kinds) if plain else None,
-            once=plain,
+            finite=finite,
+            # Without a batch stage, an element of the source may be a whole batch.
+            size=len(chain[start]) if whole and batch_size else None,
+            passes=math.prod(filter(None, repeats.values())),
+            batch_size=batch_size,
+            batched=True if batch_size else None,
+            shuffled=bool(shuffles) if plain else None,
+            once=whole,
             resampled="mixed" in kinds,
         )
 
 
 class DataLoaderLoader(Loader):
+    def close(self, iterator: Iterator[Any]) -> None:
+        # Only the iterator inside can be closed; otherwise its workers last until it is collected.
+        super().close(getattr(iterator, "_iterator", iterator))
+
     def describe(self) -> Structure:
         sampler, operations = self.pipeline._sampler, self.pipeline._operations
-        names = [type(part).__name__ for part in (sampler, *operations)]
+        names = tuple(type(part).__name__ for part in (sampler, *operations))
         if names[0] != "IndexSampler":
-            return Structure(stages=tuple(names))
+            return Structure(stages=names)
         endless = sampler._num_epochs is None
         forever = Suspect(
             ("never-ends",),
@@ -73,17 +91,19 @@ class DataLoaderLoader(Loader):
             "IndexSampler repeats for ever unless it is given num_epochs.",
             "pass num_epochs=1 to the sampler, or steps_per_epoch= to the loop.",
         )
+        batch = next((each for each in operations if hasattr(each, "batch_size")), None)
         whole = sampler._shard_options.shard_count == 1 and not any(
             hasattr(operation, "filter") or hasattr(operation, "flat_map")
             for operation in operations
         )
         return Structure(
-            stages=tuple(names),
+            stages=names,
             suspects=(*[forever] * endless, *[_same_order(0)] * sampler._shuffle),
             finite=not endless,
-            size=sampler._num_records if whole else None,
+            size=sampler._num_records if whole and batch else None,
             passes=sampler._num_epochs or 1,
-            batched=True if "Batch" in names else None,
+            batch_size=batch.batch_size if batch else None,
+            batched=True if batch else None,
             shuffled=sampler._shuffle,
             once=whole,
         )

@@ -38,16 +38,27 @@ def stream_suspects(stream: Any, at: int) -> list[Suspect]:
 
 class HuggingFaceLoader(Loader):
     def describe(self) -> Structure:
+        data, length = self.pipeline, self.length()
+        suspects = stream_suspects(data, 0)
+        if not hasattr(data, "state_dict"):
+            fix = "use to_iterable_dataset(), or read it through torchdata's StatefulDataLoader."
+            suspects.append(Suspect(("not-resumable",), 0, "A Dataset keeps no position.", fix))
+        # After batch() every column is a list. So are tokens, but one single value settles it.
+        single = datasets.Value | datasets.ClassLabel
+        rows = any(isinstance(feature, single) for feature in (data.features or {}).values())
         return Structure(
-            stages=(type(self.pipeline).__name__,),
-            suspects=tuple(stream_suspects(self.pipeline, 0)),
-            length=self.length(),
-            finite=True if self.length() is not None else None,
+            stages=(type(data).__name__,),
+            suspects=tuple(suspects),
+            length=length,
+            finite=True if length is not None else None,
+            size=length if rows else None,
+            batched=False if rows else None,
+            once=length is not None,
         )
 
 
 def loader(pipeline: Any) -> Loader | None:
     # Users' own projects often have a module named `datasets`, so nothing is taken for granted.
-    kinds = tuple(getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset"))
-    ours = hasattr(datasets, "Features") and isinstance(pipeline, kinds)
-    return HuggingFaceLoader(pipeline) if ours else None
+    ours = hasattr(datasets, "Features") and hasattr(datasets, "IterableDatasetDict")
+    kinds = (datasets.Dataset, datasets.IterableDataset) if ours else ()
+    return HuggingFaceLoader(pipeline) if isinstance(pipeline, kinds) else None

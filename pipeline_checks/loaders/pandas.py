@@ -4,7 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
+
+from pipeline_checks.loaders.base import Tensor
+
+
+def tensor(leaf: Any) -> Tensor | None:
+    """A column of a nullable type gives numbers, whether or not this batch has a gap in it."""
+    if not isinstance(leaf, pd.Series) or not hasattr(leaf.dtype, "numpy_dtype"):
+        return None
+    if leaf.dtype.kind not in "biuf":
+        return None
+    if leaf.hasnans:
+        return Tensor(leaf.shape, "cpu:0", lambda: leaf.to_numpy(np.float64, na_value=np.nan))
+    return Tensor(leaf.shape, "cpu:0", lambda: leaf.to_numpy(leaf.dtype.numpy_dtype))
 
 
 def fields(batch: Any) -> dict[Any, Any] | None:

@@ -2,82 +2,178 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterator
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from pipeline_checks.findings import Finding
 from pipeline_checks.loaders.base import Feed, Loader
 
-_JOIN_SECONDS = 2
+_JOIN_SECONDS = 10
+# The only way to stop a runner is to close its queue, and a closed queue stays closed.
+_closed_queues: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
+
+
+def _runners_behind(graph: Any, fetches: Any) -> list[Any]:
+    """The queue runners that `fetches` depend on; all of them where that cannot be seen."""
+    import tensorflow as tf
+
+    runners = graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS)
+    try:
+        parts = tf.nest.flatten(fetches, expand_composites=True)
+        waiting = [graph.as_graph_element(part) for part in parts]
+    except (TypeError, ValueError, KeyError):  # a function, or fetches that the first run rejects
+        return runners
+    seen = set()
+    while waiting:
+        element = waiting.pop()
+        if (op := getattr(element, "op", element)) not in seen:
+            seen.add(op)
+            waiting += [*op.inputs, *op.control_inputs]
+            waiting += [e for r in runners if r.queue.queue_ref.op is op for e in r.enqueue_ops]
+    return [runner for runner in runners if runner.queue.queue_ref.op in seen]
 
 
 class _SessionFeed(Feed):
-    def __init__(self, batches: Iterator[Any], limit: int | None) -> None:
-        self._batches, self._limit = batches, limit
+    def __init__(self, batches: Iterator[Any], unblock: Callable[[], None]) -> None:
+        self._batches, self._unblock = batches, unblock
+        self._idle = threading.Event()
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self._batches, self._limit)
+        try:
+            yield from self._batches
+        finally:
+            self._idle.set()
+
+    def release(self) -> None:
+        if not self._idle.is_set():
+            self._unblock()
+            self._idle.wait(_JOIN_SECONDS)
 
 
+@dataclasses.dataclass(eq=False)
 class SessionLoader(Loader):
+    """What `from_session` returns."""
+
+    session: Any
+    pipeline: Any
+    initializer: Any
+    feed_dict: Any
+    start_queue_runners: bool
+    coordinator: Any
     native = True
 
-    def __init__(
-        self, session: Any, fetches: Any, initializer: Any, feed_dict: Any, start: bool
-    ) -> None:
-        super().__init__(fetches)
-        self._session, self._initializer, self._feed_dict = session, initializer, feed_dict
-        self._start = start
-        self._coordinator: Any = None
-        self._threads: list[Any] = []
-        self.loop = "stream" if initializer is None else "restart"
+    def __post_init__(self) -> None:
+        self.loop = "stream" if self.initializer is None else "restart"
+        self._runners = _runners_behind(self.session.graph, self.pipeline)
+        self._ours: Any = None
+        """The coordinator of the threads that this loader started."""
+        self._reading = False
 
     def __iter__(self) -> Iterator[Any]:
-        return self.open()
+        try:
+            yield from self.open()
+        finally:
+            self.finish()
 
     def length(self) -> int | None:
         return None
 
     def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
-        return _SessionFeed(iterator, limit)
+        closed = _closed_queues.get(self.session, ())
+        if not self._reading and any(runner in closed for runner in self._runners):
+            raise ValueError(
+                "An earlier check stopped these queue runners, which closed their queues; pass a "
+                "new session, or one pc.record(...) to all the checks."
+            )
+        self._reading = True
+        return _SessionFeed(itertools.islice(iterator, limit), self._close_queues)
 
     def open(self) -> Iterator[Any]:
         import tensorflow as tf
 
-        session, fetches = self._session, self.pipeline
-        with session.graph.as_default():
-            if callable(self._initializer):
-                _call(self._initializer, session)
-            elif self._initializer is not None:
-                session.run(self._initializer, self._feed_dict)
-            runners = session.graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS)
-            if self._start and runners and self._coordinator is None:
-                self._coordinator = tf.train.Coordinator()
-                self._threads = tf.compat.v1.train.start_queue_runners(session, self._coordinator)
-        while True:
-            try:
-                batch = (
-                    fetches(session) if callable(fetches) else session.run(fetches, self._feed_dict)
-                )
-            except tf.errors.OutOfRangeError:
-                break
-            yield batch
+        with self.session.graph.as_default():
+            self._initialize()
+        self._start_runners()
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            while True:
+                yield self._fetch()
         # A runner that failed closes its queue, which looks just like the end of the data.
         self._stop_runners()
+        if self.coordinator is not None:
+            self.coordinator.raise_requested_exception()
+
+    def _initialize(self) -> None:
+        if callable(self.initializer):
+            self.initializer(*[self.session] * bool(inspect.signature(self.initializer).parameters))
+        elif self.initializer is not None:
+            self.session.run(self.initializer, self.feed_dict)
+
+    def _fetch(self) -> Any:
+        if callable(self.pipeline):
+            return self.pipeline(self.session)
+        return self.session.run(self.pipeline, self.feed_dict)
+
+    def _start_runners(self) -> None:
+        import tensorflow as tf
+
+        if self.start_queue_runners and self.coordinator is None and not self._ours:
+            self._ours = tf.train.Coordinator()
+            for runner in self._runners:
+                # There are no new threads if the user's own are running.
+                if runner.create_threads(self.session, self._ours, daemon=True, start=True):
+                    _closed_queues.setdefault(self.session, set()).add(runner)
 
     def _stop_runners(self) -> None:
-        if (coordinator := self._coordinator) is not None and self._threads:
-            threads, self._threads = self._threads, []
-            coordinator.request_stop()
-            coordinator.join(threads, _JOIN_SECONDS, ignore_live_threads=True)
+        if self._ours and not self._ours.joined:
+            self._ours.request_stop()
+            self._ours.join(stop_grace_period_secs=_JOIN_SECONDS, ignore_live_threads=True)
+
+    def _close_queues(self) -> None:
+        """Nothing else ends a `run` that waits for a queue."""
+        for runner in self._runners:
+            _closed_queues.setdefault(self.session, set()).add(runner)
+            with contextlib.suppress(RuntimeError):  # the session is closed, which ends it too
+                self.session.run(runner.cancel_op)
 
     def finish(self) -> None:
+        self._reading = False
         self._stop_runners()
 
+    def explain(self, fault: Finding) -> Finding:
+        graph, text = self.session.graph, str(getattr(fault.error, "message", ""))
+        if fault.code == "stalls" and self._runners and not self.start_queue_runners:
+            cause = "Nothing fills a queue until its runners are started."
+            fix = "call tf.compat.v1.train.start_queue_runners(session) before the first run."
+        elif fault.code == "empty" and self._runners:
+            cause = "A queue runner that fails closes its queue, which looks like the data's end."
+            fix = f"{fault.fix} If you start the runners, pass their coordinator= to see the error."
+        elif "iterator has not been initialized" in text:
+            cause = "An initializable iterator has no data until its initializer is run."
+            fix = "run iterator.initializer before each epoch, and pass it as initializer=."
+        elif name := _uninitialised(graph.get_collection("local_variables"), text):
+            cause = f"{name} is a local variable, which global_variables_initializer() leaves out."
+            fix = "run tf.compat.v1.local_variables_initializer() before the queue runners start."
+        elif name := _uninitialised(graph.get_collection("variables"), text):
+            cause = f"The variable {name} has no value yet."
+            fix = "run tf.compat.v1.global_variables_initializer() first."
+        else:
+            return fault
+        return dataclasses.replace(fault, cause=cause, fix=fix)
 
-def _call(function: Any, session: Any) -> None:
-    function(session) if inspect.signature(function).parameters else function()
+
+def _uninitialised(variables: list[Any], error: str) -> str | None:
+    if not any(words in error for words in ("uninitialized", "does not exist", "not find")):
+        return None
+    names = [variable.op.name for variable in variables]
+    ends = r"(/N\d|(?![\w/]))"  # a resource's name may be followed by its mangled C++ type
+    return next((n for n in names if re.search(rf"[ /]{re.escape(n)}{ends}", error)), None)
 
 
 def from_session(
@@ -87,13 +183,19 @@ def from_session(
     initializer: Any = None,
     feed_dict: Any = None,
     start_queue_runners: bool = True,
+    coordinator: Any = None,
 ) -> SessionLoader:
     """A pipeline whose batches are `session.run(fetches)`, until `OutOfRangeError`.
 
     `fetches` may also be a function from the session to a batch. `initializer` (an op, a list of
-    ops or a function) runs at each epoch's start; without one the data is a single stream. Queue
-    runners are started, and an error in one is reported instead of the false end that it causes.
+    ops or a function) runs at each epoch's start; without one the data is a single stream.
+
+    The queue runners that `fetches` need are started, and an error in one is reported instead of
+    the false end that it causes. Stopping them closes their queues, so a session serves one check.
+    If you run them yourself, pass your `coordinator`.
     """
     if not (hasattr(session, "run") and hasattr(session, "graph")):
         raise TypeError(f"session is a {type(session).__name__}; pass a tf.compat.v1.Session.")
-    return SessionLoader(session, fetches, initializer, feed_dict, start_queue_runners)
+    if coordinator is not None and not hasattr(coordinator, "raise_requested_exception"):
+        raise TypeError(f"coordinator is a {type(coordinator).__name__}; pass a Coordinator.")
+    return SessionLoader(session, fetches, initializer, feed_dict, start_queue_runners, coordinator)

@@ -80,25 +80,31 @@ class DataLoaderLoader(Loader):
             _shut_down(self.pipeline._iterator)
             self.pipeline._iterator = None
 
+    def set_epoch(self, epoch: int) -> None:
+        loader = self.pipeline
+        parts = (loader, loader.dataset, loader.batch_sampler, self._sampler)
+        for part in {id(part): part for part in parts}.values():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def _goes_over_the_dataset(self) -> bool:
+        # By name, since torchdata has samplers of its own.
+        plain = type(self._sampler).__name__ in ("SequentialSampler", "RandomSampler")
+        return plain and not self._iterable and len(self._sampler) == len(self.pipeline.dataset)
+
     def _without_replacement(self) -> bool:
-        if self._iterable or getattr(self._sampler, "replacement", False):
-            return False
-        return type(self._sampler).__name__ in ("SequentialSampler", "RandomSampler") and len(
-            self._sampler
-        ) == len(self.pipeline.dataset)
+        return self._goes_over_the_dataset() and not getattr(self._sampler, "replacement", False)
 
     def _size(self) -> int | None:
-        sampler = self._sampler
-        if isinstance(sampler, data.DistributedSampler | data.SubsetRandomSampler):
-            return len(sampler)
-        if isinstance(sampler, data.RandomSampler) and len(sampler) != len(sampler.data_source):
+        if self.pipeline.batch_sampler is None:  # an item may be a whole batch
             return None
-        whole = isinstance(sampler, data.RandomSampler) or self._without_replacement()
-        return len(self.pipeline.dataset) if whole else None
+        subset = isinstance(self._sampler, data.DistributedSampler | data.SubsetRandomSampler)
+        return len(self._sampler) if subset or self._goes_over_the_dataset() else None
 
     def origin(self) -> Origin | None:
         dataset = self.pipeline.dataset
-        if type(dataset) is not data.TensorDataset or not self._without_replacement():
+        whole = self._size() is not None and self._without_replacement()
+        if type(dataset) is not data.TensorDataset or not whole:
             return None
         return Origin(dataset.tensors, self.pipeline.collate_fn is data.default_collate)
 
@@ -112,28 +118,27 @@ class DataLoaderLoader(Loader):
             "persistent_workers": loader.persistent_workers,
         }
         shown = ", ".join(f"{name}={value}" for name, value in settings.items() if value)
-        if self._iterable:
-            finite = False if cannot_end(loader.dataset.__iter__) else None
-        else:
-            finite = False if cannot_end(sampler.__iter__) else self.length() is not None or None
+        endless = cannot_end((loader.dataset if self._iterable else sampler).__iter__)
+        sized = not self._iterable and self.length() is not None
+        shard = isinstance(sampler, data.DistributedSampler) and batch_size is not None
         return Structure(
             stages=(
                 type(loader.dataset).__name__,
                 "iter()" if self._iterable else type(sampler).__name__,
                 f"{type(loader).__name__}({shown})",
             ),
-            suspects=(*self._order_suspects(), *self._worker_suspects()),
+            suspects=(*self._order_suspects(), *self._batch_suspects(), *self._worker_suspects()),
             length=self.length(),
-            finite=finite,
+            finite=False if endless else sized or None,
             size=self._size(),
-            total=len(loader.dataset) if isinstance(sampler, data.DistributedSampler) else None,
+            total=len(loader.dataset) if shard else None,
             batch_size=batch_size,
             batched=True if loader.batch_sampler is not None else None,
             collated=loader.collate_fn is data.default_collate,
             shuffled=False if isinstance(sampler, data.SequentialSampler) else None,
             once=self._without_replacement() or isinstance(sampler, data.DistributedSampler),
             resampled=isinstance(sampler, data.WeightedRandomSampler)
-            or (isinstance(sampler, data.RandomSampler) and self._size() is None),
+            or (isinstance(sampler, data.RandomSampler) and not self._goes_over_the_dataset()),
         )
 
     def _order_suspects(self) -> Iterator[Suspect]:
@@ -187,6 +192,21 @@ class DataLoaderLoader(Loader):
                 _SAMPLER,
                 "The sampler is an iterator, which the first epoch uses up.",
                 "pass an object whose __iter__ starts afresh.",
+            )
+
+    def _batch_suspects(self) -> Iterator[Suspect]:
+        loader, sampler = self.pipeline, self._sampler
+        if not hasattr(loader, "state_dict"):
+            cause = f"A {type(loader).__name__} keeps no state."
+            yield Suspect(("not-resumable",), _LOADER, cause, "use torchdata's StatefulDataLoader.")
+        elif isinstance(
+            sampler, data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
+        ):
+            yield Suspect(
+                ("not-resumable/order",),
+                _SAMPLER,
+                f"The generator of {type(sampler).__name__} is no part of the loader's state.",
+                "pass shuffle=True, or a sampler with state_dict() and load_state_dict().",
             )
         if loader.drop_last:
             codes = ("missing-samples/tail", "empty")

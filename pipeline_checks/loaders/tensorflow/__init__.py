@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pipeline_checks.loaders.base import Feed, Loader, Origin, Structure, Tensor
+from pipeline_checks.loaders.base import Feed, Loader, Origin, Structure, Suspect, Tensor
 from pipeline_checks.loaders.tensorflow import diagnosis, functions, private, stages
 from pipeline_checks.loaders.tensorflow.reading import Bundler, TensorFlowFeed
 from pipeline_checks.loaders.tensorflow.stages import Chain, Prefix
@@ -25,17 +26,19 @@ def _device(name: str) -> str:
 
 
 def _ragged_rows(leaf: Any) -> list[Any]:
-    values = _ragged_rows(leaf.values) if isinstance(leaf.values, tf.RaggedTensor) else None
-    flat, splits = np.asarray(leaf.values) if values is None else values, leaf.row_splits.numpy()
-    return [flat[start:end] for start, end in zip(splits, splits[1:])]  # noqa: RUF007
+    nested = isinstance(leaf.values, tf.RaggedTensor)
+    flat = _ragged_rows(leaf.values) if nested else np.asarray(leaf.values)
+    return [flat[start:end] for start, end in itertools.pairwise(leaf.row_splits.numpy())]
 
 
 def _sparse_rows(leaf: Any) -> list[Any]:
     leaf = tf.sparse.reorder(leaf)
     indices, values = leaf.indices.numpy(), leaf.values.numpy()
     splits = np.searchsorted(indices[:, 0], np.arange(int(leaf.dense_shape[0]) + 1))
-    pairs = zip(splits, splits[1:])  # noqa: RUF007
-    return [{"at": indices[a:b, 1:] + 1, "values": values[a:b]} for a, b in pairs]
+    return [
+        {"at": indices[start:end, 1:] + 1, "values": values[start:end]}
+        for start, end in itertools.pairwise(splits)
+    ]
 
 
 def _replicas(leaf: Any) -> Tensor | None:
@@ -78,6 +81,8 @@ def tensor(leaf: Any) -> Tensor | None:
 class DatasetLoader(Loader):
     loop = "keras"
     native = True
+    # A shuffle that is restored near its end makes the dataset's next iterator skip one order.
+    saves_later_passes = False
 
     @functools.cached_property
     def _chain(self) -> Chain:
@@ -153,25 +158,49 @@ class DistributedLoader(DatasetLoader):
     def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
         return TensorFlowFeed(iterator, limit)
 
-    def length(self) -> int | None:
-        # With several workers the claimed number is not what this one gets.
-        return None
-
     def origin(self) -> Origin | None:
         return None
 
     def describe(self) -> Structure:
-        inner = DatasetLoader(private.undistributed(self.pipeline)).describe()
+        dataset, from_function = private.undistributed(self.pipeline)
+        inner, chain = DatasetLoader(dataset).describe(), Chain(dataset)
+        shard = private.spans_workers(self.pipeline)
+        # A map over batches may change their number of rows, which a replica's share hides.
+        size = None if "map" in chain.kinds[chain.last_batch :] else inner.size
         return Structure(
             stages=(*inner.stages, "distribute"),
-            suspects=inner.suspects,
+            suspects=(*_distributing(dataset, chain, from_function), *inner.suspects),
+            length=self.length(),
             finite=inner.finite,
+            size=None if shard else size,
+            total=size if shard and not from_function and inner.passes == 1 else None,
+            passes=inner.passes,
             batched=True,
             collated=True,
+            rigid=inner.rigid,
             shuffled=inner.shuffled,
+            once=inner.once,
+            resampled=inner.resampled,
             random=inner.random,
             cached=inner.cached,
         )
+
+
+def _distributing(dataset: Any, chain: Chain, from_function: bool) -> Iterator[Suspect]:
+    """What the distributing stage, the one after `chain`, may be guilty of."""
+    at, options = len(chain.nodes), dataset.options().experimental_distribute
+    cause = "A checkpoint cannot hold a distributed iterator."
+    yield Suspect(("not-resumable",), at, cause, "save the step count, and skip() that many.")
+    if from_function and "shard" not in chain.kinds:
+        yield Suspect(
+            ("shard-overlap",),
+            at,
+            "distribute_datasets_from_function() does not shard, and the function has no shard().",
+            "call shard(context.num_input_pipelines, context.input_pipeline_id) on the source.",
+        )
+    elif not from_function and options.auto_shard_policy.name == "OFF":
+        cause = "With auto_shard_policy OFF, every worker reads all the data."
+        yield Suspect(("shard-overlap",), at, cause, "use AutoShardPolicy.DATA or FILE.")
 
 
 def loader(pipeline: Any) -> Loader | None:
