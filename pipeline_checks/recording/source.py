@@ -71,9 +71,6 @@ class Source:
             lambda a, b: a[-1:] == b[-1:] and any(isinstance(part, str) for part in a[-1:]),
             lambda a, b: True,
         ]
-        named: Callable[[Path, Path], bool] = lambda a, b: (
-            a[-1:] == b[-1:] and any(isinstance(part, str) for part in a[-1:])
-        )
         for alike in tests:
             for path in self._leaves:
                 for leaf in delivered:

@@ -1,0 +1,93 @@
+"""The package as users get it, and the direction of its imports."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    *("display", "arguments", "events", "findings", "loaders", "recording", "checks"),
+    *("timing", "report", "assertions", "api", "plugin", "__init__"),
+]
+FRAMEWORKS = {"tensorflow", "keras", "torch", "jax", "grain", "datasets", "pandas"}
+USERS_TEST = f"""
+import sys
+
+def test_the_plugin_loads_nothing_heavy():
+    assert not {{*{FRAMEWORKS}, "scipy", "matplotlib"}} & set(sys.modules)
+
+def test_it_works_with_no_framework(pipeline_benchmark):
+    import numpy as np, pytest, pipeline_checks as pc
+    assert "installed" in pc.__file__
+    data = list(np.arange(400.0).reshape(10, 20, 2))
+    pc.assert_epoch_coverage(data, size=200)
+    with pytest.raises(pc.PipelineAssertionError, match="frozen-shuffle"):
+        pc.assert_healthy(data)
+    assert pipeline_benchmark(data).samples == 200
+    assert not {FRAMEWORKS} & set(sys.modules)
+"""
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_imports_go_one_way():
+    for path in (ROOT / "pipeline_checks").rglob("*.py"):
+        layer = path.relative_to(ROOT).with_suffix("").parts[1]
+        for package, *inside in imports(path):
+            if package == "pipeline_checks" and inside:
+                assert LAYERS.index(inside[0]) <= LAYERS.index(layer), (path, inside)
+            assert package not in FRAMEWORKS or layer in ("loaders", "timing"), (path, package)
+            assert "pytest" not in package or layer == "plugin", path
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("checkout")
+    for folder in ("pipeline_checks", "tests", "fixtures"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "conftest.py"):
+        shutil.copy(ROOT / name, copy)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Start"]):
+        run("git", *command, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_installed_outside_the_checkout(checkout, origin, tmp_path):
+    pip, offline = (
+        (sys.executable, "-m", "pip"),
+        ("--no-deps", "--no-build-isolation", "--no-index"),
+    )
+    what = f"git+{checkout.as_uri()}"
+    if origin == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, checkout)
+        (what,) = tmp_path.glob("*.whl")
+        names = zipfile.ZipFile(what).namelist()
+        assert "pipeline_checks/py.typed" in names
+        assert all(name.startswith("pipeline_checks") for name in names)
+    run(*pip, "install", *offline, "--target", tmp_path / "installed", what)
+    (tmp_path / "test_mine.py").write_text(USERS_TEST)
+    # Without `site`, the editable install of this checkout is not on the path.
+    path = os.pathsep.join([str(tmp_path / "installed"), sysconfig.get_path("purelib")])
+    command = sys.executable, "-S", "-m", "pytest", "test_mine.py"
+    assert "2 passed" in run(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
