@@ -24,7 +24,13 @@ def publish(subjects: Sequence[tuple[str, Subject]]) -> None:
 
     call, where = _caller()
     for name, subject in subjects:
-        if drawn := sketch(subject):
+        try:
+            drawn = sketch(subject)
+        except Exception as error:  # asking for a report must not change a verdict
+            note = f"the plots for {call} were left out: {type(error).__name__}: {error}"
+            events.publish({"kind": "note", "notes": [note]})
+            continue
+        if drawn:
             events.publish({"kind": "sketch", "name": name, "call": call, "where": where, **drawn})
 
 

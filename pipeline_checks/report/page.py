@@ -98,7 +98,7 @@ def _name(test: Entry) -> str:
 def _contents(tests: list[Entry]) -> str:
     rows = "".join(
         f'<tr><td>{_badge(test.outcome)}</td><td><a href="#test-{number}">{_name(test)}</a></td>'
-        f"<td>{_gist(test)}</td></tr>"
+        f"{_gist(test)}</tr>"
         for number, test in enumerate(tests, 1)
     )
     return f"<nav><table>{rows}</table></nav>"
@@ -113,7 +113,8 @@ def _gist(test: Entry) -> str:
         f"{len(test.unchecked)} not checked" if test.unchecked else "",
         *dict.fromkeys(sheet["kind"] for sheet in test.sheets),
     ]
-    return f"<b>{as_html(raised)}</b> <small>{as_html(', '.join(filter(None, rest)))}</small>"
+    others = ", ".join(filter(None, rest))
+    return f'<td><b>{as_html(raised)}</b></td><td class="muted">{as_html(others)}</td>'
 
 
 def _section(test: Entry, plots: _Plots) -> Iterator[str]:

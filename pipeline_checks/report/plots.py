@@ -71,7 +71,7 @@ def _sketch(record: Record) -> Figure:
     for index, panel in enumerate(record["order"]):
         _order(_axes(figure, 0.58 + 2.05 * index, 1.44), panel)
     if record["labels"]:
-        left = 0.58 + 2.05 * len(record["order"])
+        left = 0.66 + 2.05 * len(record["order"])
         longest = max(len(_label(name, 18)) for name in record["labels"]["classes"])
         _labels(
             _axes(figure, left, min(_WIDTH - left - 0.35 - 0.06 * longest, 5)), record["labels"]
@@ -186,7 +186,8 @@ def _changes(record: Record) -> Figure:
 
 
 def _profile(record: Record) -> Figure:
-    stages = record["stages"]
+    loop = {"label": record["rows"][-1][0], "seconds": record["loop_seconds"], "cached": False}
+    stages = record["stages"] + [loop] * (loop["seconds"] > 0)
     figure, (axes,) = _rows([stage["label"] for stage in stages], 1)
     colours = [_GREY if stage["cached"] else _BLUE for stage in stages]
     colours[record["bottleneck"]] = _RED

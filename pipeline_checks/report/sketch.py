@@ -21,7 +21,8 @@ _AT_ONCE = 1 << 19
 def sketch(subject: Subject) -> dict[str, Any] | None:
     """The order of the first epochs and the label mix of the first, if either is known."""
     epochs = subject.recording.epochs
-    if not epochs or not epochs[0].samples or not subject.windows:
+    # An assertion that only counts keeps no fingerprints.
+    if not epochs or not len(epochs[0].ids) or not subject.windows:
         return None
     order, labels = _order(subject), _labels(subject)
     return {"order": order, "labels": labels} if order or labels else None

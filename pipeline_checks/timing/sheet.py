@@ -20,7 +20,8 @@ class Sheet:
 
     def html(self) -> str:
         notes = "".join(f"<p>{as_html(note)}</p>" for note in self.notes)
-        return f"<div><p>{as_html(self.title)}</p>{self.table.html()}{notes}</div>"
+        body = f"<p>{as_html(self.title)}</p>{self.table.html()}{notes}"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # `$` is not maths
 
 
 class Shown:

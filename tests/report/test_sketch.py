@@ -91,6 +91,18 @@ def test_each_pipeline_of_an_audit_is_sketched(published):
     assert [sketch["name"] for sketch in sketches(published)] == ["pipeline", "validation"]
 
 
+def test_an_assertion_that_only_counts_has_no_sketch(published):
+    pc.assert_no_out_of_range(batches(order_of(0)), steps_per_epoch=5, epochs=3)
+    assert published == []
+
+
+def test_a_sketch_that_fails_leaves_a_note_and_the_verdict(published, monkeypatch):
+    monkeypatch.setattr("pipeline_checks.report.sketch.sketch", lambda subject: 1 / 0)
+    pc.assert_epoch_coverage(batches(order_of(0)), size=SIZE)
+    (note,) = published
+    assert "assert_epoch_coverage were left out: ZeroDivisionError" in note["notes"][0]
+
+
 def test_an_empty_pipeline_has_no_sketch(published):
     assert [finding.code for finding in pc.audit([]).findings] == ["empty"]
     assert sketches(published) == []

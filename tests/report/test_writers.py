@@ -60,6 +60,7 @@ def test_results_show_text_as_text_in_a_terminal_and_a_notebook(result):
     parsed = Parsed(result._repr_html_())
     assert SHOWN in parsed.text
     assert "u" not in parsed.tags
+    assert "mathjax_ignore" in result._repr_html_().partition(">")[0]
 
 
 def test_a_notebook_marks_the_guilty_stage():
@@ -78,7 +79,7 @@ def test_the_page_and_its_plots_show_text_as_text():
     assert b"\x1b" not in html.encode()
     comparison, profile = plots_in(html)
     assert {"base", "each round", "speed-up and its interval"} <= set(comparison)
-    assert "200 ms, first pass only" in profile
+    assert {"200 ms, first pass only", "(handing batches to Python)"} <= set(profile)
     for texts in (comparison, profile):
         assert any(text.startswith(SHOWN[:40]) for text in texts)
 
