@@ -7,7 +7,6 @@ import math
 import os
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -154,16 +153,17 @@ class TensorFlowFeed(Feed):
 def handing_over(run: Callable[[Feed], Any]) -> Iterator[None]:
     """A generator that loops over a dataset would otherwise hang its caller inside C++."""
     caller = os.getpid(), threading.get_ident()
-    failures: list[Exception] = []
+    failed: list[Any] = []
 
     def read(iterator: Any, usual_read: Callable[[], Any]) -> Any:
         if (os.getpid(), threading.get_ident()) != caller or not tf.executing_eagerly():
             return usual_read()
+        failed.clear()
         try:
             for batch in list(run(TensorFlowFeed(iterator, 1, usual_read=usual_read))):
                 return batch
-        except tf.errors.OpError as error:
-            failures[:] = [error]
+        except tf.errors.OpError:
+            failed.append(iterator)
             raise
         raise tf.errors.OutOfRangeError(None, None, "End of sequence")
 
@@ -174,8 +174,9 @@ def handing_over(run: Callable[[Feed], Any]) -> Iterator[None]:
             with contextlib.suppress(ImportError, AttributeError):
                 stack.enter_context(private.intercepting_reads(read))
         yield
-    for error in failures:  # its frames hold the iterator, with its files and its cache lock
-        traceback.clear_frames(error.__traceback__)
+    for iterator in failed:  # the error's traceback would keep its files and its cache lock
+        with contextlib.suppress(Exception):
+            private.release(iterator)
 
 
 _HOOK = threading.RLock()
