@@ -91,6 +91,8 @@ def _by_position(subject: Subject, windows: list[Window], followed: bool) -> Res
     for leaf in subject.recording.per_sample:
         if not leaf.numeric or None in leaf.shape or not len(windows[0].probes(leaf.path)):
             continue
+        if leaf.scalar and not leaf.real:
+            continue  # a class or an id
         probes = [_probes(leaf, window) for window in windows[:4]]
         evidence = _Echoes()
         for (a, ours), (b, theirs) in itertools.pairwise(zip(windows, probes)):

@@ -8,7 +8,7 @@ from pipeline_checks.checks import chance, offenders, repeats
 from pipeline_checks.checks.labels import repeats_follow_labels
 from pipeline_checks.checks.passes import Window, epochs_as_windows, names
 from pipeline_checks.checks.subject import KEY, MoreEpochs, Results, Subject, suspect_for
-from pipeline_checks.checks.tally import Tally, distinct, signature, tally
+from pipeline_checks.checks.tally import Tally, among, distinct, signature, tally
 from pipeline_checks.display import count
 from pipeline_checks.findings import Finding, Unchecked
 
@@ -39,9 +39,24 @@ def coverage(subject: Subject, allow_dropped: int = 0) -> Results:
             return
         notes += [result] if result else []
     yield from notes[:1]
+    if not subject.size and not recording.steps_per_epoch and subject.identity.telling:
+        yield from _shrinking(subject, windows)
     if subject.size and len(windows) > 1 and not subject.identity.blind:
         across = _same_samples_each_epoch if strict else _never_delivered
         yield from across(subject, windows, subject.size)
+
+
+def _shrinking(subject: Subject, windows: list[Window]) -> Results:
+    """With no size to go by, the first epoch stands for it."""
+    first = windows[0]
+    for window in windows[1:]:
+        lost = len(first) - len(window)
+        many = lost > max(2 * subject.batch_size, len(first) / 10)
+        if window.whole and many and among(window.ids, first.ids).all():
+            message = f"has only {len(window):,} of the {len(first):,} samples of {first.name}."
+            fix = "start each epoch from all the data; reading should not remove any."
+            yield subject.within(window, len(window), "missing-samples", message, fix)
+            return
 
 
 def _resampled(subject: Subject) -> Finding | Unchecked:

@@ -9,18 +9,20 @@ import numpy as np
 
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.passes import Window, epochs_as_windows, names
-from pipeline_checks.checks.subject import KEY, MoreEpochs, Results, Subject
-from pipeline_checks.checks.tally import among, batch_signatures, distinct, signature
+from pipeline_checks.checks.subject import KEY, MoreEpochs, Results, Subject, suspect_for
+from pipeline_checks.checks.tally import among, batch_signatures, distinct, matched, signature
 from pipeline_checks.display import count, listing
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.recording.data import Epoch, Place, Recording, step_of
 
+_LOOKED_AT = 10_000
+_RECOGNISED = 0.05
 _RESHUFFLE = "draw a new permutation of the samples at the start of each epoch."
 _MIX = "shuffle the samples before they are cut into batches, anew for each epoch."
 
 
 def _log_orders(ids: np.ndarray) -> float:
-    return chance.log_arrangements(np.unique(ids[:10_000], return_counts=True)[1])
+    return chance.log_arrangements(np.unique(ids[:_LOOKED_AT], return_counts=True)[1])
 
 
 def _alike(windows: list[Window], same: Callable[[Window, Window], bool]) -> list[Window]:
@@ -35,7 +37,7 @@ def _beyond_chance(group: list[Window], windows: list[Window], log_ways: float) 
 
 
 def _in_stored_order(subject: Subject, window: Window) -> bool:
-    if subject.structure.shuffled is False and not subject.structure.permutes_batches:
+    if subject.structure.shuffled is False or suspect_for(subject.structure, "unshuffled"):
         return True
     if (rows := subject.source_ids) is not None:
         return np.array_equal(subject.as_in_source(window), rows[: len(window)])
@@ -61,11 +63,19 @@ def changing_order(subject: Subject) -> Results:
         yield from _order_by_structure(subject)
         return
 
+    def unmoved(a: Window, b: Window) -> np.ndarray:
+        return a.ids[: len(b)] == b.ids[: len(a)]
+
     def same_order(a: Window, b: Window) -> bool:
-        return np.array_equal(a.ids[: len(b)], b.ids[: len(a)])
+        """A transform that is applied now and then hides some samples, but moves none."""
+        stayed = unmoved(a, b)[:_LOOKED_AT]
+        if stayed.all() or stayed.mean() < _RECOGNISED:
+            return bool(stayed.all())
+        return not among(b.ids[: len(stayed)][~stayed], a.ids).any()
 
     frozen = _alike(windows, same_order)
-    ways = _log_orders(min(frozen, key=len).ids)
+    first = frozen[0]
+    ways = min(_log_orders(first.ids[: len(each)][unmoved(first, each)]) for each in frozen)
     if identity.blind and (identity.whole or (len(frozen) > 1 and _takes_turns(frozen[0].ids))):
         yield from _order_by_structure(subject, "every sample is new in each epoch", KEY)
     elif len(frozen) > 1 and _beyond_chance(frozen, windows, ways):
@@ -132,6 +142,11 @@ def _changing_batches(subject: Subject) -> Results:
             return
 
     def same_batches(a: Window, b: Window) -> bool:
+        old, new = matched(a.ids, b.ids)
+        if len(sizes) >= 8 and 3 * len(sizes) <= len(old) < 0.9 * len(a) and len(a) == len(b):
+            # Where only some samples are recognised, it is enough that those stay together.
+            moves = distinct(a.batches[old] * len(b) + b.batches[new])
+            return moves == distinct(a.batches[old]) <= len(old) / 3
         # Batches that are drawn with replacement come again whole or not at all.
         touched = np.bincount(b.batches, among(b.ids, a.ids))[np.unique(b.batches)] > 0
         again = among(signatures[id(b)], signatures[id(a)])[touched]

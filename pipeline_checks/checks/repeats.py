@@ -81,11 +81,14 @@ def verdict(
     ):
         return offenders.duplicates(subject, window, counts, collapsed=few)
     if structure.once and not suspect_for(structure, "duplicate-samples"):
-        if not identity.whole or counts.repeated.count <= _FEW_TWINS * len(window):
+        # Stored data often holds a few twins; but numbers at the source have shown theirs.
+        shown = subject.strict and subject.own_source is not None and subject.own_source.numeric
+        if not identity.whole or (counts.repeated.count <= _FEW_TWINS * len(window) and not shown):
             return None
     elif not steady and _redrawn(subject, window, others[0], counts, exact):
         return offenders.duplicates(subject, window, counts)
-    if subject.strict or copied:
+    wraps = counts.repeated.first[0] + counts.repeated.count == len(window) and not subject.size
+    if subject.strict or copied or (wraps and counts.repeated.count > 1 and not subject.training):
         return offenders.duplicates(subject, window, counts, sure=False)
     return open_question
 
@@ -105,7 +108,7 @@ def _source_has_as_many_twins(subject: Subject, window: Window, counts: Tally) -
     if (source := subject.own_source) is None:
         return False
     lost = tally(source.own_fingerprints()).distinct - counts.distinct
-    return 0 <= lost <= source.size - len(window)
+    return lost <= source.size - len(window)
 
 
 def _are_views(subject: Subject, window: Window, counts: Tally) -> bool:

@@ -117,7 +117,8 @@ def _scales(a: Subject, b: Subject, ours: Leaf, theirs: Leaf) -> Iterator[tuple[
         elif name or ours.scalar:
             large = ratio > 5 or shift > 2.5
         elif augmented:
-            large = ratio > 5 or shift > 1.5 or (ratio > 1.7 and shift > 0.7)
+            # Blur and interpolation narrow the values more than noise widens them.
+            large = ratio > (3 if s > t else 5) or shift > 1.5 or (ratio > 1.7 and shift > 0.7)
         else:
             large = ratio > 1.8 or shift > 1
         if large and _beyond_chance(x, y):

@@ -89,7 +89,10 @@ class Subject:
         """The arrays that the pipeline starts from, if they are the samples that it should give."""
         if self.origin is None:
             return None
-        source = Source(self.origin.arrays)
+        try:
+            source = Source(self.origin.arrays)
+        except (TypeError, ValueError):  # the user never said that these are arrays
+            return None
         return source if self.size in (None, source.size) else None
 
     @functools.cached_property

@@ -63,6 +63,10 @@ def tensor(leaf: Any) -> Tensor | None:
     return None
 
 
+def _has_axes(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
 def fields(batch: Any) -> dict[Any, Any] | None:
     if isinstance(batch, Mapping):
         return dict(batch)
@@ -70,6 +74,8 @@ def fields(batch: Any) -> dict[Any, Any] | None:
         return dict(zip(batch._fields, batch))
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    if isinstance(batch, types.SimpleNamespace):
-        return dict(vars(batch))
+    if not hasattr(batch, "shape") and not hasattr(batch, "__array_interface__"):
+        public = {k: v for k, v in getattr(batch, "__dict__", {}).items() if not k.startswith("_")}
+        if isinstance(batch, types.SimpleNamespace) or any(map(_has_axes, public.values())):
+            return public
     return None

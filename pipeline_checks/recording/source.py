@@ -35,7 +35,9 @@ def _as_delivered(rows: Rows, leaf: Leaf) -> Rows:
 
 class Source:
     def __init__(self, arrays: Any) -> None:
-        self._arrays = np.asarray(arrays) if isinstance(arrays, range) else arrays
+        self._arrays = arrays
+        if isinstance(arrays, range):
+            self._arrays = np.arange(arrays.start, arrays.stop, arrays.step)
         try:
             layout = Layout(self._arrays, batched=True)
         except ValueError:
@@ -107,6 +109,12 @@ class Source:
                 buffer.extend(chunk)
             self._known[recipe] = buffer.array()
         return self._known[recipe]
+
+    @property
+    def numeric(self) -> bool:
+        """It holds the data, or indices into it, and not the names of files."""
+        firsts = (as_rows(leaf.values()[:1]) for leaf in self._leaves.values())
+        return all(isinstance(first, np.ndarray) for first in firsts)
 
     def own_fingerprints(self) -> np.ndarray:
         """Each row's fingerprint, whatever the pipeline makes of it."""

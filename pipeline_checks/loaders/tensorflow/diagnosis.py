@@ -187,7 +187,7 @@ def _order(chain: Chain) -> Iterator[Suspect]:
         if node.settings["deterministic"] == "false":
             cause = "deterministic=False lets the quickest element come first."
             yield Suspect(("unstable-eval", "irreproducible"), at, cause, "remove that argument.")
-    if chain.shuffled() is False:
+    if chain.shuffled(trust_functions=True) is False:
         at = len(nodes) - 1 if batch is None else batch
         cause = "No stage shuffles, and fit(shuffle=True) does not shuffle a dataset."
         yield Suspect(("unshuffled",), at, cause, "call shuffle() before batch().")

@@ -114,6 +114,10 @@ def source_arrays(dataset: Any) -> Any:
     return tf.nest.pack_sequence_as(dataset.element_spec, dataset._tensors)
 
 
+def source_range(dataset: Any) -> range:
+    return range(int(dataset._start), int(dataset._stop), int(dataset._step))
+
+
 def undistributed(distributed: Any) -> tuple[Any, bool]:
     """The dataset behind a distributed one, and whether an input function made it."""
     if hasattr(distributed, "_original_dataset"):

@@ -18,6 +18,7 @@ FILES = {"TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset", "CsvD
 # These give each element once per pass and change none.
 REORDERING = {"cache", "prefetch", "repeat", *SHUFFLING, *DEVICE}
 _ARRAYS = {"from_tensor_slices", "from_tensors", "range"}
+_LONGEST_RANGE = 10**7
 _NO_DATA = {"random", "dataset"}
 
 
@@ -164,13 +165,16 @@ class Chain:
 
     def origin(self) -> tuple[Any, bool] | None:
         whole = {"map", "batch", "padded_batch", *REORDERING}
-        if self.kinds[0] != "from_tensor_slices" or not whole.issuperset(self.kinds[1:]):
+        if not whole.issuperset(self.kinds[1:]) or len(self.find(*BATCHING)) > 1:
             return None
-        if len(self.find(*BATCHING)) > 1:
+        if self.kinds[0] == "range" and (cardinality(self.nodes[0]) or 0) <= _LONGEST_RANGE:
+            return private.source_range(self.nodes[0].dataset), "map" not in self.kinds
+        if self.kinds[0] != "from_tensor_slices":
             return None
         return private.source_arrays(self.nodes[0].dataset), "map" not in self.kinds
 
-    def shuffled(self) -> bool | None:
+    def shuffled(self, trust_functions: bool = False) -> bool | None:
+        """A function that draws random numbers, or calls Python, could be picking the samples."""
         nodes = list(upstream(self.nodes[-1]))
         if any(n.kind in SHUFFLING or shuffles_inside(n) or n.kind == "random" for n in nodes):
             return True
@@ -178,4 +182,4 @@ class Chain:
         opaque = any(
             functions.calls_python(n.function) or functions.draws(n.function) for n in nodes
         )
-        return False if known and not opaque else None
+        return False if known and (trust_functions or not opaque) else None
