@@ -16,7 +16,7 @@ else:
         if not private and importlib.util.find_spec(f"{__name__}.{name}") is None:
             api = importlib.import_module(f"{__name__}.api")
             if hasattr(api, name):
-                return getattr(api, name)
+                return globals().setdefault(name, getattr(api, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -43,7 +43,7 @@ def _read_both(a: Any, b: Any, reading: Reading, epochs: int) -> tuple[Subject, 
 def assert_disjoint(a: Any, b: Any, **reading: Unpack[Reading]) -> None:
     """No sample is in both `a` and `b`, in any pair of their epochs."""
     first, second = _read_both(a, b, reading, -3)
-    conclude(leakage.leakage(first, second, _NAMES))
+    conclude(leakage.leakage(first, second, _NAMES), ("first", first), ("second", second))
 
 
 @public

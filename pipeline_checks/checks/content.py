@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
+import numpy as np
+
 from pipeline_checks.checks.subject import Results, Subject, suspect_for
 from pipeline_checks.display import count, listing
 from pipeline_checks.findings import Finding

@@ -104,6 +104,11 @@ def test_only_the_augmented_data_is_normalised():
     ]
 
 
+def test_a_source_of_ragged_rows():
+    rows = tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1], [2, 3], [4], [5, 6, 7]]))
+    fails("missing-samples", pc.assert_epoch_coverage, rows.batch(3, drop_remainder=True))
+
+
 def test_the_pipelines_own_source_tells_twins_from_repeats():
     once_twice = tf.data.Dataset.range(N).map(lambda i: tf.gather(X, tf.maximum(i, 1))).batch(20)
     fails("duplicate-samples", pc.assert_epoch_coverage, once_twice, size=N)

@@ -111,6 +111,8 @@ def graph_of(dataset: Any, seen: dict[int, Node] | None = None) -> Node:
 
 def source_arrays(dataset: Any) -> Any:
     """What was given to `from_tensor_slices`."""
+    if not all(type(leaf) is tf.TensorSpec for leaf in tf.nest.flatten(dataset.element_spec)):
+        raise NotImplementedError("ragged and sparse tensors are kept in an opaque form")
     return tf.nest.pack_sequence_as(dataset.element_spec, dataset._tensors)
 
 
