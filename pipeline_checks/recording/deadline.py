@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from pipeline_checks.loaders.base import Feed
+from pipeline_checks.recording.children import ChildErrors
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.05
@@ -63,6 +64,8 @@ class Deadline:
         """Batches that a stalled native read had fetched but not handed over."""
         self._end = math.inf if seconds is None else time.monotonic() + seconds
         self._since: float | None = None
+        self._signalled = False
+        self._children = ChildErrors(lambda: self._since is not None)
 
     @property
     def spent(self) -> bool:
@@ -82,6 +85,7 @@ class Deadline:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._watchdog.join()
+        self._children.close()
         if _SIGNAL and self._signalled:
             signal.signal(_SIGNAL, self._previous or signal.SIG_DFL)
 
@@ -107,7 +111,11 @@ class Deadline:
         try:
             if self._since >= self._end:
                 raise Stalled
-            return function(*arguments)
+            self._children.raise_held()
+            result = function(*arguments)
+            if self._signalled:
+                self._children.watch()
+            return result
         finally:
             self._since = None
 

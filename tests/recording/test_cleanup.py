@@ -59,7 +59,7 @@ def check(fails, leaves_nothing):
         size = 21 if outcome == "missing-samples" else 20
         expected = contextlib.nullcontext() if outcome == "passes" else fails(outcome)
         with leaves_nothing(), expected:
-            timeout = 1 if outcome == "stalls" else 60
+            timeout = 2 if outcome == "stalls" else 60
             pc.assert_epoch_coverage(
                 pipeline, size=size, steps_per_epoch=5, epochs=1, timeout=timeout
             )
@@ -183,6 +183,23 @@ def test_a_killed_worker(leaves_nothing, fails):
     finding = failure.value.findings[0]
     # PyTorch asks for step 3 just before it returns step 2, and the death interrupts either.
     assert (finding.epoch, finding.step) in [(1, 2), (1, 3)]
+
+
+def test_a_worker_that_is_killed_while_the_check_is_busy_with_a_batch(leaves_nothing, fails):
+    others = set(multiprocessing.active_children())
+
+    def key(batch):
+        if np.array_equal(batch, X[4:8]):
+            (worker,) = set(multiprocessing.active_children()) - others
+            worker.kill()
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+            signal.raise_signal(signal.SIGCHLD)  # it is on its way; this makes it arrive here
+        return batch
+
+    loader = data.DataLoader(Rows("passes"), 4, num_workers=1)
+    with leaves_nothing(), fails("pipeline-error", "epoch 1, step 3", "killed by signal"):
+        pc.assert_epoch_coverage(loader, key=key)
+    assert signal.getsignal(signal.SIGCHLD).__module__.startswith("torch")
 
 
 @pytest.mark.parametrize("reader", ["numpy", "tf.data"])
