@@ -98,9 +98,9 @@ def audit(
     training, expected = role == "train", size if size is not None or not rows else rows.size
     reading = Reading(key=key, loop=loop, batched=batched, timeout=timeout)
 
-    def plan(of: Any, epochs: int = epochs, steps: int | None = steps_per_epoch) -> Plan:
+    def plan(of: Any, epochs: int, steps: int | None, **more: Any) -> Plan:
         given: Reading = {**reading, "steps_per_epoch": steps}
-        return plan_for(of, given, epochs, size=expected, evaluating=not training)
+        return plan_for(of, given, epochs, size=expected, evaluating=not training, **more)
 
     def checks(subject: Subject) -> Iterable[Result]:
         return whole.everything(subject, allowed)
@@ -111,8 +111,8 @@ def audit(
         (f"rank {n}", each)
         for n, each in enumerate(as_shards(shards) if shards is not None else ())
     ]
-    plans = [plan(each) for _, each in mains]
-    held_out = None if validation is None else plan(validation, -2, validation_steps)
+    plans = [plan(each, epochs, steps_per_epoch, needs_several=True) for _, each in mains]
+    held_out = None if validation is None else plan(validation, 2, validation_steps)
     run = _Audit(seconds, len(mains) + (validation is not None) + 2 * (rebuild is not None))
 
     subjects: list[Subject] = []
@@ -137,7 +137,11 @@ def audit(
         builds = []
         for _ in range(2):
             built = rebuild()
-            builds.append(run.read("a new build", built, plan(built, -min(epochs, 2)), nothing))
+            builds.append(
+                run.read(
+                    "a new build", built, plan(built, min(epochs, 2), steps_per_epoch), nothing
+                )
+            )
         if all(map(whole.readable, builds)):
             run.add("", order.same_runs(builds))
 

@@ -36,8 +36,10 @@ class Reading(TypedDict, total=False):
     timeout: float
 
 
-def plan_for(pipeline: Any, reading: Reading, epochs: int, **more: Any) -> Plan:
-    """`epochs` is the default, or minus it if a lone pass over an iterator will do."""
+def plan_for(
+    pipeline: Any, reading: Reading, epochs: int, *, needs_several: bool = False, **more: Any
+) -> Plan:
+    """`epochs` is the default. A generator object has only one, unless the check needs several."""
     if unknown := sorted(reading.keys() - Reading.__annotations__.keys()):
         raise TypeError(
             f"There is no argument {unknown[0]!r} here; the options for reading are "
@@ -48,8 +50,8 @@ def plan_for(pipeline: Any, reading: Reading, epochs: int, **more: Any) -> Plan:
         epochs = len(pipeline.epochs)
     elif not is_factory(pipeline):
         stream = (reading.get("loop") or loader_for(pipeline).loop) == "stream"
-        epochs = 1 if epochs < 0 and stream and not reading.get("steps_per_epoch") else epochs
-    return Plan(**{"epochs": abs(epochs), **reading, **more})
+        epochs = 1 if stream and not (needs_several or reading.get("steps_per_epoch")) else epochs
+    return Plan(**{"epochs": epochs, **reading, **more})
 
 
 def _fits_recording(recording: Recording, reading: Reading) -> None:
@@ -83,14 +85,14 @@ def examine(pipeline: Any, plan: Plan, check: Check, **facts: Any) -> tuple[Subj
 
     def more(recording: Recording, origin: Origin | None) -> bool:
         results = judge(recording, origin)
+        failed = facts.get("strict") and any(isinstance(result, Finding) for result in results)
         tiny = sum(epoch.samples for epoch in recording.epochs) < _TINY_SAMPLES
         return (
             len(recording.epochs) < (_MOST_TINY_EPOCHS if tiny else _MOST_EPOCHS)
             and any(isinstance(result, MoreEpochs) for result in results)
-            and not (subject_is_strict and any(isinstance(result, Finding) for result in results))
+            and not failed
         )
 
-    subject_is_strict = facts.get("strict", False)
     if isinstance(pipeline, Recording):
         judge(dataclasses.replace(pipeline, epochs=pipeline.epochs[: plan.epochs]), None)
     else:
@@ -142,7 +144,7 @@ def record(pipeline: Any, **reading: Unpack[Reading]) -> Recording:
     An epoch that falls short of `steps_per_epoch` is recorded, and fails the assertions. Any
     other fault in reading fails here.
     """
-    subject, results = examine(pipeline, plan_for(pipeline, reading, -3), nothing, strict=True)
+    subject, results = examine(pipeline, plan_for(pipeline, reading, 3), nothing, strict=True)
     fault = subject.recording.fault
     if not (fault and fault.code == "runs-out" and subject.recording.steps_per_epoch):
         conclude(results)

@@ -70,5 +70,5 @@ def assert_loss_decreases(
             )
         losses.setdefault(at.epoch, []).append(float(np.ravel(loss)[0]))
 
-    _visit(pipeline, reading, -3, visit)
+    _visit(pipeline, reading, 3, visit)
     conclude(learning.falling_loss(list(losses.values()), min_drop))

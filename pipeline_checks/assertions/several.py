@@ -42,14 +42,14 @@ def _read_both(a: Any, b: Any, reading: Reading, epochs: int) -> tuple[Subject, 
 @public
 def assert_disjoint(a: Any, b: Any, **reading: Unpack[Reading]) -> None:
     """No sample is in both `a` and `b`, in any pair of their epochs."""
-    first, second = _read_both(a, b, reading, -3)
+    first, second = _read_both(a, b, reading, 3)
     conclude(leakage.leakage(first, second, _NAMES), ("first", first), ("second", second))
 
 
 @public
 def assert_same_preprocessing(a: Any, b: Any, **reading: Unpack[Reading]) -> None:
     """The leaves of `a` and `b` agree in shape, dtype and scale."""
-    first, second = _read_both(a, b, reading, -2)
+    first, second = _read_both(a, b, reading, 2)
     conclude(skew.skew(first, second, _NAMES))
 
 
@@ -60,7 +60,7 @@ def assert_reproducible(build: Callable[[], Any], **reading: Unpack[Reading]) ->
     runs = []
     for _ in range(2):
         pipeline = build()
-        runs.append(read_whole(pipeline, plan_for(pipeline, reading, -2)))
+        runs.append(read_whole(pipeline, plan_for(pipeline, reading, 2)))
     conclude(order.same_runs(runs))
 
 
@@ -92,7 +92,7 @@ def assert_shards_partition(
     arguments.whole("allow_repeated", allow_repeated, least=0)
     rows = source_of(source)
     ranks: list[Subject] = []
-    plans = [plan_for(each, reading, -2, size=size) for each in as_shards(shards)]
+    plans = [plan_for(each, reading, 2, size=size) for each in as_shards(shards)]
     for each, plan in zip(shards, plans):
         ranks.append(read_whole(each, like(plan, ranks[0]) if ranks else plan))
     conclude(partition.partition(ranks, size, rows, allow_dropped, allow_repeated))

@@ -11,6 +11,7 @@ from pipeline_checks.checks import alignment, augmentation, content, coverage, l
 from pipeline_checks.checks import spec as specs
 from pipeline_checks.checks.subject import Results, Subject
 from pipeline_checks.findings import Finding, public
+from pipeline_checks.loaders import is_factory, loader_for
 from pipeline_checks.recording import Plan, Recording
 
 
@@ -48,11 +49,16 @@ def assert_epoch_coverage(
     arguments.whole("allow_dropped", allow_dropped, least=0)
     rows = source_of(source)
     expected = size if size is not None or rows is None else rows.size
-    plan = plan_for(pipeline, reading, -2, detail="identity", size=expected)
+    plan = plan_for(pipeline, reading, 2, detail="identity", size=expected)
+
+    unknown = ValueError("This pipeline does not tell its size; pass size= or source=.")
+    direct = not isinstance(pipeline, Recording) and not is_factory(pipeline)
+    if expected is None and direct and loader_for(pipeline).structure.size is None:
+        raise unknown
 
     def check(subject: Subject) -> Results:
         if subject.size is None:
-            raise ValueError("This pipeline does not tell its size; pass size= or source=.")
+            raise unknown
         return coverage.coverage(subject, allow_dropped)
 
     require(pipeline, plan, check, stated_size=size, stated_source=rows)
@@ -64,7 +70,7 @@ def assert_shuffle_differs_per_epoch(pipeline: Any, **reading: Unpack[Reading]) 
 
     frozen-shuffle: epochs 1, 2 and 3 deliver all 60,000 samples in the same order.
     """
-    plan = _compares_epochs(plan_for(pipeline, reading, 3, detail="identity"))
+    plan = _compares_epochs(plan_for(pipeline, reading, 3, needs_several=True, detail="identity"))
     require(pipeline, plan, order.changing_order)
 
 
@@ -74,7 +80,9 @@ def assert_no_out_of_range(pipeline: Any, **reading: Unpack[Reading]) -> None:
 
     runs-out: the data ends at epoch 1, step 470: the epoch gets 469 of its 500 steps.
     """
-    require(pipeline, plan_for(pipeline, reading, 2, detail="count"), lambda _: ())
+    require(
+        pipeline, plan_for(pipeline, reading, 2, needs_several=True, detail="count"), lambda _: ()
+    )
 
 
 @public
@@ -137,7 +145,7 @@ def assert_well_shuffled(pipeline: Any, *, source: Any = None, **reading: Unpack
             yield from mixing.mixing(subject)
         yield from frozen
 
-    require(pipeline, plan_for(pipeline, reading, -3), check, stated_source=source_of(source))
+    require(pipeline, plan_for(pipeline, reading, 3), check, stated_source=source_of(source))
 
 
 @public
@@ -145,21 +153,21 @@ def assert_aligned(pipeline: Any, *, source: Any, **reading: Unpack[Reading]) ->
     """Each sample keeps the label, and the other fields, that it has in `source`."""
     if source is None:
         raise TypeError("source is None; pass the raw arrays, such as (x, y).")
-    plan = plan_for(pipeline, reading, -2)
+    plan = plan_for(pipeline, reading, 2)
     require(pipeline, plan, alignment.alignment, stated_source=source_of(source))
 
 
 @public
 def assert_stable(pipeline: Any, **reading: Unpack[Reading]) -> None:
     """Every pass has the same samples in the same order, as evaluation needs."""
-    plan = _compares_epochs(plan_for(pipeline, reading, 3, evaluating=True))
+    plan = _compares_epochs(plan_for(pipeline, reading, 3, needs_several=True, evaluating=True))
     require(pipeline, plan, order.stable_order, training=False)
 
 
 @public
 def assert_augmentation_varies(pipeline: Any, **reading: Unpack[Reading]) -> None:
     """Random draws differ by epoch, by sample and by worker."""
-    plan = _compares_epochs(plan_for(pipeline, reading, 3))
+    plan = _compares_epochs(plan_for(pipeline, reading, 3, needs_several=True))
     recorded = isinstance(pipeline, Recording)
 
     def check(subject: Subject) -> Results:

@@ -79,14 +79,12 @@ def leakage(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
         ]
     splits = [s for s in a.structure.suspects if s.shared and "leakage" in s.codes]
     others = {s.shared for s in b.structure.suspects if s.shared and "leakage" in s.codes}
-    common = next(
-        (s for s in splits for other in others if s.shared and s.shared[0] == other[0]), None
-    )
+    common = next((suspect for suspect in splits if suspect.shared in others), None)
     if found and isinstance(found[0], Finding):
         suspects = [(a, s) for s in (common, *splits) if s]
         suspects += [(b, s) for s in b.structure.suspects if "leakage" in s.codes]
         yield blamed(found[0], suspects[0][0].structure, suspects[0][1]) if suspects else found[0]
-    elif common:
+    elif common and found:  # reading left it open
         message = (
             f"{names[0]} and {names[1]} are cut from one shuffle that is redone for each pass."
         )

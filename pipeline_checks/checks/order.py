@@ -142,6 +142,9 @@ def _changing_batches(subject: Subject) -> Results:
             return
 
     def same_batches(a: Window, b: Window) -> bool:
+        again = among(signatures[id(b)], signatures[id(a)])
+        if signature(a.ids) == signature(b.ids):
+            return bool(again.mean() >= 0.9)
         old, new = matched(a.ids, b.ids)
         if len(sizes) >= 8 and 3 * len(sizes) <= len(old) < 0.9 * len(a) and len(a) == len(b):
             # Where only some samples are recognised, it is enough that those stay together.
@@ -149,8 +152,7 @@ def _changing_batches(subject: Subject) -> Results:
             return moves == distinct(a.batches[old]) <= len(old) / 3
         # Batches that are drawn with replacement come again whole or not at all.
         touched = np.bincount(b.batches, among(b.ids, a.ids))[np.unique(b.batches)] > 0
-        again = among(signatures[id(b)], signatures[id(a)])[touched]
-        return bool(touched.mean() > 0.3 and again.mean() >= 0.9)
+        return bool(touched.mean() > 0.3 and again[touched].mean() >= 0.9)
 
     frozen = _alike(windows, same_batches)
     ways = chance.log_arrangements(sizes) - sum(

@@ -36,21 +36,33 @@ def _hooks(name: str, frameworks: tuple[str, ...]) -> list[Callable[[Any], Any]]
     return [getattr(module, name) for module in (*modules, python) if hasattr(module, name)]
 
 
+def _asked(name: str) -> list[Callable[[Any], Any]]:
+    return _hooks(name, tuple(filter(sys.modules.get, _MODULES)))
+
+
 def _ask(name: str, value: Any) -> Any:
-    for hook in _hooks(name, tuple(filter(sys.modules.get, _MODULES))):
-        if (answer := hook(value)) is not None:
-            return answer
-    return None
+    return next((answer for hook in _asked(name) if (answer := hook(value)) is not None), None)
+
+
+# This is asked of every leaf of every batch, so the types that are arrays are remembered.
+_array_types: dict[type, Callable[[Any], Tensor | None]] = {np.ndarray: python.tensor}
 
 
 def tensor_of(leaf: Any) -> Tensor | None:
     """`leaf` as a `Tensor`, if it is an array of any framework."""
-    return python.tensor(leaf) if type(leaf) is np.ndarray else _ask("tensor", leaf)
+    if known := _array_types.get(type(leaf)):
+        return known(leaf)
+    for hook in _asked("tensor"):
+        if (found := hook(leaf)) is not None:
+            if fields_of(leaf) is None:  # a data frame converts to an array, but has fields
+                _array_types[type(leaf)] = hook
+            return found
+    return None
 
 
 def fields_of(batch: Any) -> dict[Any, Any] | None:
-    """The named parts of a mapping, named tuple, dataclass or data frame."""
-    return _ask("fields", batch)
+    """The named parts of a mapping, named tuple, dataclass, plain object or data frame."""
+    return None if type(batch) in _array_types else _ask("fields", batch)
 
 
 def is_factory(pipeline: Any) -> bool:

@@ -24,8 +24,8 @@ class Suspect:
     fix: str
     proof: str = ""
     """Where the structure proves `codes[0]` in training without reading: the message."""
-    shared: tuple[int, str] | None = None
-    """For a split: the reshuffling stage's identity, and which part of it this pipeline takes."""
+    shared: str = ""
+    """For a split: a name of the reshuffling stage, which another pipeline may be cut from too."""
 
 
 @dataclass(frozen=True)

@@ -66,13 +66,18 @@ def _extent(value: object) -> int:
     return len(value) if isinstance(value, str | bytes) else 1
 
 
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works it out anew each time
+
+
 def dtype_of(rows: Rows) -> str | None:
     if isinstance(rows, np.ndarray):
-        return rows.dtype.name
+        return _name(rows.dtype)
     for row in rows:
         if isinstance(row, np.ndarray):
             if row.size:  # an empty list has no type of its own
-                return row.dtype.name
+                return _name(row.dtype)
         elif isinstance(row, str | bytes):
             return "str"
         elif isinstance(row, list | dict):

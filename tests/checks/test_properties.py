@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 import tensorflow as tf
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 import pipeline_checks as pc
@@ -81,6 +81,7 @@ def pipelines(draw, telling):
             yield nest([cut(leaf, rows[start : start + size]) for leaf in leaves])
 
     samples = [repr([np.asarray(leaf[row]).tolist() for leaf in leaves]) for row in range(n)]
+    note(f"{n=} {size=} {kinds=} nest={NESTS.index(nest)} {pad=} {fault=}")
     return epoch, nest(leaves), samples, order, fault
 
 

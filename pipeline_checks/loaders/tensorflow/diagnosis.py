@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import uuid
+import weakref
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -25,6 +27,7 @@ from pipeline_checks.loaders.tensorflow.stages import (
 )
 
 _ENOUGH_TO_SHUFFLE = 2
+_TOKENS: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 def suspects(chain: Chain) -> tuple[Suspect, ...]:
@@ -96,7 +99,9 @@ def _splits(chain: Chain) -> Iterator[Suspect]:
         cause = (
             f"{label(live[0])} draws a new order each pass, so {label(node)} picks other samples."
         )
-        yield Suspect(codes, at, cause, fix, shared=(id(live[0].dataset), node.kind))
+        yield Suspect(
+            codes, at, cause, fix, shared=_TOKENS.setdefault(live[0].dataset, uuid.uuid4().hex)
+        )
 
 
 def _zips(chain: Chain) -> Iterator[Suspect]:
