@@ -74,7 +74,10 @@ def fields(batch: Any) -> dict[Any, Any] | None:
         return dict(zip(batch._fields, batch))
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    if not hasattr(batch, "shape") and not hasattr(batch, "__array_interface__"):
+    # The class is asked first, since a nested tensor raises when it is asked for its shape.
+    if not any(
+        hasattr(type(batch), n) or hasattr(batch, n) for n in ("shape", "__array_interface__")
+    ):
         public = {k: v for k, v in getattr(batch, "__dict__", {}).items() if not k.startswith("_")}
         if isinstance(batch, types.SimpleNamespace) or any(map(_has_axes, public.values())):
             return public
