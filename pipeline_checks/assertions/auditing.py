@@ -127,7 +127,12 @@ def audit(
     if held_out is not None:
         held_out = dataclasses.replace(held_out, evaluating=True, size=None, optional_key=True)
         other = run.read(
-            "validation", validation, like(held_out, subjects[0]), checks, training=False
+            "validation",
+            validation,
+            like(held_out, subjects[0]),
+            checks,
+            training=False,
+            validating=True,
         )
         for subject in subjects:
             run.add("", leakage.leakage(subject, other, _NAMES))

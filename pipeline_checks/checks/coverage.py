@@ -21,6 +21,9 @@ def coverage(subject: Subject, allow_dropped: int = 0) -> Results:
     if not strict and (subject.structure.resampled or repeats_follow_labels(subject)):
         yield _resampled(subject)
         return
+    if not strict and (same := repeats.one_input(subject)):
+        yield same
+        return
     windows = epochs_as_windows(recording, subject.identity) if strict else subject.windows
     sizes = np.unique(recording.epochs[0].sizes)
     bucketed = int(sizes.sum()) * (len(sizes) > 2)  # each bucket holds back a partial batch
@@ -136,7 +139,9 @@ def _against_source(
     if short and not counts.unknown.count:
         return offenders.shortfall(subject, window, counts, in_source=True)
     if counts.repeated.count > blur:
-        collapsed = repeats.collapsed(subject, window, counts)
+        collapsed = (
+            repeats.collapsed(subject, window, counts) and counts.missing.count > len(window) / 2
+        )
         return offenders.duplicates(subject, window, counts, in_source=True, collapsed=collapsed)
     return offenders.strangers(subject, window, counts) if counts.unknown.count else None
 

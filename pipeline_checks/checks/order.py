@@ -203,6 +203,8 @@ def stable_order(subject: Subject) -> Results:
     for number, epoch in enumerate(epochs[1:], 2):
         if step := first_difference(epochs[0], epoch):
             order_only, how = how_they_differ(recording, epochs[0], epoch)
+            if order_only and subject.validating:
+                continue
             yield subject.finding(
                 "unstable-eval",
                 f"passes 1 and {number} differ from step {step:,} on: {how}.",
@@ -215,7 +217,10 @@ def stable_order(subject: Subject) -> Results:
                 step=step,
             )
             return
-    if 0 < _log_orders(epochs[0].ids) * (len(epochs) - 1) < chance.CONVINCING:
+    if (
+        not subject.validating
+        and 0 < _log_orders(epochs[0].ids) * (len(epochs) - 1) < chance.CONVINCING
+    ):
         yield MoreEpochs("unstable-eval", "so few samples may keep their order by chance.")
 
 

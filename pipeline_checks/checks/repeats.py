@@ -11,6 +11,7 @@ from pipeline_checks.checks.tally import Tally, batch_signatures, distinct, sign
 from pipeline_checks.display import count
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.recording.fingerprint import scramble
+from pipeline_checks.recording.layout import is_label
 
 _COLLAPSED = 0.1
 _FEW_TWINS = 0.1
@@ -28,6 +29,21 @@ def collapsed(subject: Subject, window: Window, counts: Tally) -> bool:
     draws = min(len(window), subject.size or len(window))
     few = subject.identity.telling and counts.distinct <= _COLLAPSED * draws
     return few and counts.most != counts.copies and not same_batches(window)
+
+
+def one_input(subject: Subject) -> Finding | None:
+    """Preprocessing can erase all that tells samples apart, as an empty vocabulary does."""
+    window, leaves = subject.windows[0], subject.recording.per_sample
+    varied = [
+        leaf for leaf in leaves if (window.hashes(leaf.path) != window.hashes(leaf.path)[0]).any()
+    ]
+    if len(window) < 20 or not 0 < len(varied) < len(leaves):
+        return None
+    if not all(is_label(leaf.path) and leaf.scalar for leaf in varied):
+        return None
+    message = f"has the same inputs in all {len(window):,} samples; only their labels differ."
+    fix = "check the stages that decode, tokenise or scale them."
+    return subject.within(window, 0, "collapsed-sampler", message, fix, "collapsed-sampler/inputs")
 
 
 def same_batches(window: Window) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.subject import Results, Subject
-from pipeline_checks.checks.tally import among
+from pipeline_checks.checks.tally import among, signature
 from pipeline_checks.display import listing
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.recording.data import Leaf
@@ -41,6 +42,26 @@ def skew(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
         yield Unchecked("skew", "the two have no leaf in common.", "pipelines of one structure")
     elif min(s.recording.epochs[0].samples for s in (a, b)) < _FEWEST_SAMPLES and not a.strict:
         yield Unchecked("skew", "there are too few samples to compare their scale.", "more data")
+
+
+def drift(subject: Subject) -> Results:
+    """A transform that writes into the stored data is applied once more with each epoch."""
+    first, last = subject.recording.epochs[0], subject.recording.epochs[-1]
+    if first is last or not last.fresh or signature(first.content) == signature(last.content):
+        return
+    later = dataclasses.replace(
+        subject, recording=dataclasses.replace(subject.recording, epochs=[last])
+    )
+    for leaf in subject.recording.per_sample:
+        for what, here, there in (
+            _scales(subject, later, leaf, leaf) if leaf.real and not leaf.scalar else ()
+        ):
+            number = len(subject.recording.epochs)
+            message = f"{leaf.name}{what} {here} in epoch 1 but {there} in epoch {number}."
+            yield Finding(
+                "skew", message, "copy each sample before changing it in place.", epoch=number
+            )
+            return
 
 
 def _augmented(subject: Subject, leaf: Leaf) -> bool:

@@ -52,6 +52,8 @@ class Subject:
     strict: bool = False
     """An assertion asks for this very property, so the usual leniency of training is off."""
     augmented: bool = False
+    validating: bool = False
+    """It only feeds a metric, which does not depend on the order."""
 
     @property
     def structure(self) -> Structure:

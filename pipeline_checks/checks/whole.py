@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from pipeline_checks.checks import alignment, augmentation, content, coverage, mixing, order
+from pipeline_checks.checks import alignment, augmentation, content, coverage, mixing, order, skew
 from pipeline_checks.checks.subject import Results, Subject, suspect_for
 from pipeline_checks.display import count
 from pipeline_checks.findings import AUDIT_CODES, Finding, Unchecked
@@ -18,7 +18,7 @@ _CONSEQUENCES = {
     "misaligned": (*_COVERAGE[1:], "unstable-eval"),
     "shard-overlap": _COVERAGE,
     "uneven-shards": ("missing-samples",),
-    "collapsed-sampler": (*_COVERAGE[1:], *_ORDER),
+    "collapsed-sampler": (*_COVERAGE[1:], *_ORDER, "skew"),
     "duplicate-samples": ("missing-samples", "frozen-batches", "weak-shuffle"),
     "unstable-eval": ("missing-samples",),
     "unshuffled": ("weak-shuffle",),
@@ -56,13 +56,19 @@ def everything(subject: Subject, allow_nan: bool | Collection[object]) -> Result
         return
     yield from content.shapes(subject)
     yield from content.finite(subject, allow_nan)
-    yield from alignment.alignment(subject)
-    yield from coverage.coverage(subject)
+    for result in (*alignment.alignment(subject), *coverage.coverage(subject)):
+        if isinstance(result, Finding) or not subject.validating:
+            yield result
+        elif result.code != "misaligned":  # the hints are about the training data
+            yield Unchecked(
+                result.code, result.reason, "it to an audit of its own, with role='eval' and hints,"
+            )
     if not subject.training:
         yield from order.stable_order(subject)
         return
     yield from order.changing_order(subject)
     yield from mixing.mixing(subject)
+    yield from skew.drift(subject)
     yield from augmentation.augmentation(subject)
     if suspect_for(subject.structure, "leakage"):
         reason = "the samples are cut from a shuffle that is redone for each pass."

@@ -104,6 +104,8 @@ class DataLoaderLoader(Loader):
     def origin(self) -> Origin | None:
         dataset = self.pipeline.dataset
         whole = self._size() is not None and self._without_replacement()
+        if whole and isinstance(dataset, list | np.ndarray):
+            return Origin(dataset, unchanged=False)
         if type(dataset) is not data.TensorDataset or not whole:
             return None
         return Origin(dataset.tensors, self.pipeline.collate_fn is data.default_collate)

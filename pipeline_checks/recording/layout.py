@@ -176,17 +176,22 @@ class Layout:
         if possible and len(node) > _MOST_FIELDS:
             per_sample.add(path)
             return 1.0
+        if possible and isinstance(node, tuple) and isinstance(node[0], list):
+            possible = _all_scalars(node[0])  # a few lists of arrays are a few fields
         inner: set[Path] = set()
         fits = [self._fit(item, size, (*path, key), inner) for key, item in parts.items()]
         known = [fit for fit in fits if fit is not None]
         fit = sum(known) / len(known) if known else None
-        if possible and (path or (fit != 1 and isinstance(node, list))):
+        # A list of vectors within a batch is sooner its samples than its fields.
+        vectors = isinstance(node, list) and path and {_signature(item) for item in node} == {1}
+        fit = fit * 0.99 if fit and vectors and not self._collated else fit
+        # Three RGB images, or two targets of two boxes each, fit as fields by coincidence.
+        samples = possible and (_signature(node[0]) == 3 or isinstance(node[0], dict))
+        if possible and ((path and (fit != 1 or samples)) or (fit != 1 and isinstance(node, list))):
             per_sample.add(path)
             return 1.0
         per_sample |= inner
-        # A list of vectors within a batch is sooner its samples than its fields.
-        vectors = isinstance(node, list) and path and {_signature(item) for item in node} == {1}
-        return fit * 0.99 if fit and vectors and not self._collated else fit
+        return fit
 
     def leaves(self, batch: Any) -> dict[Path, Tensor]:
         """Every leaf. A sample's leaves are given a batch axis."""

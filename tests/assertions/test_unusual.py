@@ -104,6 +104,25 @@ def test_only_the_augmented_data_is_normalised():
     ]
 
 
+def test_validation_may_be_shuffled_but_not_changed():
+    train, held_out = batches((X[:500], Y[:500])), (X[500:], Y[500:])
+    assert codes(train, validation=batches(held_out)) == []
+    assert codes(train, validation=batches(held_out, lambda e: permutation(100)(e)[:60])) == [
+        "unstable-eval"
+    ]
+
+
+def test_stored_data_that_is_scaled_in_place_or_erased():
+    stored = X.copy()
+
+    def scaling(epoch):
+        stored[:] /= 3
+        return batches((stored, Y))(epoch)
+
+    assert codes(scaling) == ["skew"]
+    assert codes(batches((X * 0, Y))) == ["collapsed-sampler"]
+
+
 def test_a_source_of_ragged_rows():
     rows = tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1], [2, 3], [4], [5, 6, 7]]))
     fails("missing-samples", pc.assert_epoch_coverage, rows.batch(3, drop_remainder=True))

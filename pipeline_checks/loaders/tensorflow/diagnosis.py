@@ -41,6 +41,17 @@ def _named(node: Node) -> str:
     return f"{label(node)} ({place})" if place else label(node)
 
 
+def _or_list_files(shuffle: Node) -> str:
+    """`list_files` and Keras' loaders shuffle unasked, so that stage is not in the user's code."""
+    spec = shuffle.dataset.element_spec
+    names = any(leaf.dtype == tf.string for leaf in tf.nest.flatten(spec)[:1])
+    if not names or shuffle.inputs[0].kind not in ("from_tensor_slices", "zip"):
+        return ""
+    if isinstance(spec, tuple):
+        return "; with Keras' loaders, subset='both' gives an unshuffled validation part"
+    return "; list_files() takes shuffle=False"
+
+
 def _live_shuffles(node: Node) -> list[Node]:
     """The stages behind `node` that give a new order each pass, with no cache in between."""
     if node.kind == "cache":
@@ -59,10 +70,13 @@ def _caches(chain: Chain) -> Iterator[Suspect]:
         cause = "cache() stores the first epoch's order and replays it."
         if any(map(reshuffles, before)):
             if not later:
+                fix = "call cache() before shuffle()."
+                if any(_or_list_files(node) for node in before if reshuffles(node)):
+                    fix += (
+                        " If a loader did the shuffling, shuffle the samples again after cache()."
+                    )
                 proof = "every epoch after the first comes from the cache, in the same order."
-                yield Suspect(
-                    ("frozen-shuffle",), at, cause, "call cache() before shuffle().", proof
-                )
+                yield Suspect(("frozen-shuffle",), at, cause, fix, proof)
             elif chain.last_batch is not None and chain.last_batch < at:
                 yield Suspect(
                     ("frozen-batches",),
@@ -89,12 +103,12 @@ def _splits(chain: Chain) -> Iterator[Suspect]:
             continue
         if node.kind == "shard":
             codes: tuple[str, ...] = ("shard-overlap", "unstable-eval/content")
-            fix = "call shard() before shuffle(), and pass shuffle=False to list_files()."
+            fix = f"call shard() before shuffle(){_or_list_files(live[0])}."
         else:
             codes = ("leakage", "unstable-eval/content", "missing-samples/changing")
             fix = (
                 "split before shuffling, or give that shuffle a seed and "
-                "reshuffle_each_iteration=False; list_files() takes shuffle=False."
+                f"reshuffle_each_iteration=False{_or_list_files(live[0])}."
             )
         cause = (
             f"{label(live[0])} draws a new order each pass, so {label(node)} picks other samples."
@@ -130,7 +144,7 @@ def _zips(chain: Chain) -> Iterator[Suspect]:
                 ("misaligned",),
                 at,
                 f"Each input of zip() draws its own order from {label((ours or theirs)[0])}.",
-                "zip first and shuffle the pairs; list_files() takes shuffle=False.",
+                f"zip first and shuffle the pairs{_or_list_files((ours or theirs)[0])}.",
                 "the zipped inputs come in different orders." if proven else "",
             )
 
@@ -176,8 +190,13 @@ def _order(chain: Chain) -> Iterator[Suspect]:
                 f"use shuffle({count or 'the number of samples'}), or shuffle the stored data.",
             )
         if reshuffles(node):
-            cause = f"{label(node)} draws a new order for each pass; list_files() does by default."
-            yield Suspect(("unstable-eval",), at, cause, "do not shuffle evaluation data.")
+            cause = f"{label(node)} draws a new order for each pass."
+            yield Suspect(
+                ("unstable-eval",),
+                at,
+                cause,
+                f"do not shuffle evaluation data{_or_list_files(node)}.",
+            )
         if (node.settings["seed"], node.settings["seed2"]) == (0, 0):
             yield Suspect(
                 ("irreproducible", "shard-overlap", "not-resumable/order"),
@@ -304,7 +323,11 @@ def _length(chain: Chain) -> Iterator[Suspect]:
                 if chain.find(*BATCHING)[:1] < [at] and (chain.last_batch is not None)
                 else "samples"
             )
-            fix = f"call {node.kind}() before batch()." if unit != "samples" else "mend its count."
+            fix = (
+                f"call {node.kind}() before batch()."
+                if unit != "samples"
+                else "check that count against the size."
+            )
             yield Suspect(("empty", "missing-samples"), at, f"{label(node)} counts {unit}.", fix)
         elif node.kind == "ignore_errors":
             cause = "ignore_errors() silently drops what cannot be read."
