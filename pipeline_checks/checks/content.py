@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-import numpy as np
-
 from pipeline_checks.checks.subject import Results, Subject, suspect_for
 from pipeline_checks.display import count, listing
 from pipeline_checks.findings import Finding
@@ -79,8 +77,6 @@ def _other_batch_size(subject: Subject, leaf: Leaf, leaves: list[Leaf]) -> Resul
     lengths, size = [shape[0] for shape in leaf.shapes if shape], subject.batch_size
     if not lengths or not lengths[0] or len(lengths) > 2 or subject.recording.epochs[0].steps < 4:
         return
-    if len(np.unique(subject.recording.epochs[0].sizes)) > 2:
-        return  # the rows are parts of samples, such as the nodes of graphs
     flattened = any(lengths[0] == size * (n or 0) for other in leaves for n in other.shape)
     if not flattened:
         message = (

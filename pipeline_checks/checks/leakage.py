@@ -115,8 +115,8 @@ def _observe(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
         yield Finding(
             "leakage",
             f"{distinct(theirs[shared]):,} of the {distinct(theirs):,} different samples of "
-            f"{names[1]}, over all passes, are also in {names[0]}. The first comes at {there} of {names[1]} and at "
-            f"{here} of {names[0]}.",
+            f"{names[1]}, over all passes, are also in {names[0]}. "
+            f"The first comes at {there} of {names[1]} and at {here} of {names[0]}.",
             _SPLIT_FIRST,
             epoch=there.epoch,
             step=there.step,

@@ -34,7 +34,10 @@ class Changes(Shown):
                 f"{name!r} is {found.value:.2f} times as fast as {self.earlier} ({found.span()})"
             )
             if found.verdict(self.tolerance) == "slower":
-                fix = "if it is meant, allow it with @pytest.mark.pipeline_tolerance."
+                fix = (
+                    "pc.profile(pipeline) shows where the time goes. If it is meant, allow it "
+                    "with @pytest.mark.pipeline_tolerance."
+                )
                 message = f"{facts}, which is beyond {limit}."
                 slower.append(Finding("slower", message, cause=self.cause, fix=fix))
             elif not found.not_slower(self.tolerance):

@@ -13,6 +13,7 @@ from pipeline_checks.recording.fingerprint import Rows, fingerprints
 from pipeline_checks.recording.padding import Padding
 
 _EXAMPLES = 512
+_BYTES_OF_EXAMPLES = 1 << 25
 _LOOKED_AT = 64
 _PROBES = 16
 _PROBED_SAMPLES = 200_000
@@ -126,7 +127,7 @@ class ColumnBuilder:
         self.settled = given is not None
         """No padding is looked for any more."""
         self._given, self._probed = given, probed
-        self._probe_width = 0
+        self._probe_width = self._hashed_bytes = 0
         self._epochs: list[_EpochBuffers] = []
 
     def begin_epoch(self) -> None:
@@ -158,7 +159,9 @@ class ColumnBuilder:
         seen = len(epoch.plain)
         epoch.plain.extend(fingerprints(rows))
         examples = self.leaf.examples
-        wanted = _EXAMPLES - (0 if examples is None else len(examples))
+        enough = _EXAMPLES if self._probed or self._hashed_bytes < _BYTES_OF_EXAMPLES else 0
+        wanted = max(0, enough - (0 if examples is None else len(examples)))
+        self._hashed_bytes += getattr(rows, "nbytes", 0)
         if not (self._probed or wanted) or not len(rows):
             return
         values, changes = self._look(rows if self._probed else rows[:wanted])

@@ -149,6 +149,7 @@ class Deadline:
                 if item is _END:
                     return
                 yield item
+                item = None  # free a large batch before the next is waited for
         finally:
             stop.set()
             if item is not _END:

@@ -100,6 +100,24 @@ def _constant(value: Any) -> Tensor:
 NOTHING = _constant(None)
 
 
+def _holds_graphs(batch: Any, size: int) -> bool:
+    """Whether nodes are laid end to end, with each one's sample number, beside `size` labels."""
+    vectors = {
+        key: found
+        for key, part in (_parts(batch) or {}).items()
+        if (found := tensor_of(part)) and len(found.shape) == 1
+    }
+    if size < 2 or not any(is_label((k,)) and v.shape == (size,) for k, v in vectors.items()):
+        return False
+    longer = (np.asarray(v.values()) for v in vectors.values() if (v.shape[0] or 0) > size)
+    return any(
+        each.dtype.kind == "i"
+        and (each[0], each[-1]) == (0, size - 1)
+        and (np.diff(each) >= 0).all()
+        for each in longer
+    )
+
+
 class Layout:
     """Decided once, on the first batch, so that a short last batch is read like the others."""
 
@@ -158,7 +176,8 @@ class Layout:
                 shape == (size,) and "int" in str(getattr(each, "dtype", ""))
                 for each, shape in found
             )
-        return size == declared and fit > 0, round(fit, 6), many, -len(per_sample), sideways
+        known = (size == declared and fit > 0) or _holds_graphs(first, size)
+        return known, round(fit, 6), many, -len(per_sample), sideways
 
     def _fit(self, node: Any, size: int, path: Path, per_sample: set[Path]) -> float | None:
         """The share of `node` that has `size` samples; None if it has no axis at all."""

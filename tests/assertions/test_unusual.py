@@ -59,7 +59,7 @@ class PlainObject:
     "make", [rotation_prediction, diffusion, masked_tokens, graphs, one_task_per_batch, PlainObject]
 )
 def test_healthy(make):
-    assert codes(made(make), size=None if make is graphs else N) == []
+    assert codes(made(make), size=N) == []
 
 
 def flipped(order):
@@ -120,7 +120,7 @@ def test_stored_data_that_is_scaled_in_place_or_erased():
         return batches((stored, Y))(epoch)
 
     assert codes(scaling) == ["skew"]
-    assert codes(batches((X * 0, Y))) == ["collapsed-sampler"]
+    assert codes(batches((np.zeros_like(X), Y))) == ["collapsed-sampler"]
 
 
 def test_a_source_of_ragged_rows():

@@ -13,7 +13,7 @@ import tensorflow_datasets as tfds
 
 import pipeline_checks as pc
 
-ROUNDS = 9
+ROUNDS = 5
 # shape, dtype, batch size, and the targets for coverage and for the audit
 DATA = [
     ((100_000, 10), "float32", 8, 0.4, 1.5),

@@ -261,7 +261,8 @@ def _randomness(chain: Chain) -> Iterator[Suspect]:
                 ("irreproducible/content",),
                 at,
                 cause,
-                "use tf.random.stateless_* with seeds zipped in from "
+                "seed its generators or Keras layers and map without num_parallel_calls, or use "
+                "tf.random.stateless_* with seeds zipped in from "
                 "Dataset.random(seed, rerandomize_each_iteration=True).",
             )
 

@@ -119,11 +119,14 @@ class TensorFlowFeed(Feed):
             stack.enter_context(contextlib.suppress(tf.errors.OutOfRangeError))
             done = 0
             while self._left:
-                batch = self._read()
                 self._left, done = self._left - 1, done + 1
-                yield batch
-                if done == BUNDLE_AFTER and self._left and self._start_bundling(batch):
+                if done != BUNDLE_AFTER:
+                    yield self._read()  # under no name, so that its memory is soon used again
+                    continue
+                yield (batch := self._read())
+                if self._left and self._start_bundling(batch):
                     yield from self._bundles()
+                del batch
 
     def _start_bundling(self, batch: Any) -> bool:
         if self._make_bundler and self._canceller and not self._scopes:
