@@ -4,8 +4,23 @@ Names load on first use, so that the pytest plugin costs nothing until a test ne
 """
 
 import importlib
+import importlib.machinery
 import importlib.util
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any
+
+
+class _UsualImport:
+    """pytest rewrites the asserts in a plugin's modules, which ignores their compiled form."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        ours = name.startswith(f"{__name__}.")
+        return importlib.machinery.PathFinder.find_spec(name, path) if ours else None
+
+
+if "_pytest" in sys.modules:
+    sys.meta_path.insert(0, _UsualImport)
 
 if TYPE_CHECKING:
     from pipeline_checks.api import *  # noqa: F403

@@ -26,6 +26,7 @@ def test_the_plugin_loads_nothing_heavy():
 def test_it_works_with_no_framework(pipeline_benchmark):
     import numpy as np, pytest, pipeline_checks as pc
     assert "installed" in pc.__file__
+    assert "@py_builtins" not in vars(pc.plugin)  # pytest has not spent time rewriting it
     data = list(np.arange(400.0).reshape(10, 20, 2))
     pc.assert_epoch_coverage(data, size=200)
     with pytest.raises(pc.PipelineAssertionError, match="frozen-shuffle"):

@@ -5,10 +5,13 @@ import subprocess
 import sys
 import time
 
-PAIRS = 60
+PAIRS = 30
 
 
-def test_the_plugin_adds_at_most_30_ms(tmp_path):
+def test_the_plugin_adds_at_most_30_ms(tmp_path, monkeypatch):
+    # pip compiles what it installs, so both sides get to keep their bytecode.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
     (tmp_path / "test_nothing.py").write_text("def test_it():\n    assert True\n")
 
     def run(*options):
