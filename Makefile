@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m pytest tests/demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads of PyTorch spin, and starve other tests
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's idle threads spin, and starve tests
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 pytest_plugins = ["pytester"]

@@ -138,8 +138,8 @@ class _Echoes:
             # One draw for a whole batch is allowed, and would make its samples count as one.
             batch = window.batches[positions]
             sizes = np.bincount(batch)
-            means = np.stack([np.bincount(batch, column) for column in change.T], 1)
-            means = means / np.maximum(sizes, 1)[:, None]
+            sums = np.stack([np.bincount(batch, column) for column in change.T], 1)
+            means = sums / np.maximum(sizes, 1)[:, None]
             target[positions] = sign * (
                 change - (means[batch] if sizes.max() > 3 else change.mean(0))
             )
