@@ -112,7 +112,7 @@ def before_and_after(code):
     many = np.zeros((20_000, 10), "float32")
     rows, few = Dataset.from_tensor_slices(many), Dataset.range(16)
     options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.apply_default_optimizations = False
     untuned = few.map(wait).batch(2).with_options(options)
     loader = functools.partial(torch.utils.data.DataLoader, batch_size=8)
     return {

@@ -42,6 +42,8 @@ def test_prefetch_is_advised_where_tensorflow_does_not_add_it():
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     assert "prefetch" in profile(Dataset.range(4).map(slow).with_options(options)).suggestions
+    batched = Dataset.range(4).map(slow).batch(2).with_options(options)
+    assert "prefetch" not in profile(batched).suggestions
 
 
 def test_advice_that_is_already_taken_or_would_freeze_the_shuffle_is_not_given():

@@ -66,8 +66,11 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
         notes.append("A stage that joins datasets includes its other inputs.")
     loop = whole - upto[len(prefixes) - 1]
     advice = dict(_suggestions(chain, stages, needs, whole, loop))
-    if pipeline.options().experimental_optimization.inject_prefetch is not False:
-        advice.pop("prefetch", None)  # TensorFlow adds one by itself
+    rewrites = pipeline.options().experimental_optimization
+    # Its default rewrites add a prefetch, and also read ahead for a batch stage.
+    reads_ahead = rewrites.inject_prefetch is not False or "batch" in chain.kinds
+    if reads_ahead and rewrites.apply_default_optimizations is not False:
+        advice.pop("prefetch", None)
     return Profile(tuple(stages.values()), runner.batches, loop, advice, tuple(notes))
 
 
