@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-OLDEST = "tensorflow==2.16.*" "numpy==1.26.*" "pytest==8.1.*"
+OLDEST = "tensorflow==2.16.*" "numpy==1.26.*" "pytest==8.1.*" "pyarrow<22"
 
 .PHONY: demo test lint bench test-oldest test-newest
 

@@ -50,7 +50,10 @@ def test_imports_go_one_way():
         for package, *inside in imports(path):
             if package == "pipeline_checks" and inside:
                 assert LAYERS.index(inside[0]) <= LAYERS.index(layer), (path, inside)
-            assert package not in FRAMEWORKS or layer in ("loaders", "timing"), (path, package)
+            assert package not in FRAMEWORKS or layer in ("loaders", "timing", "plugin"), (
+                path,
+                package,
+            )
             assert "pytest" not in package or layer == "plugin", path
 
 

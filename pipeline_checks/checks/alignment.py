@@ -25,7 +25,7 @@ def alignment(subject: Subject) -> Results:
         yield from judged
     elif subject.strict:
         reason = "fewer than two of the leaves delivered were found unchanged in source=."
-        yield Unchecked("misaligned", reason, f"the arrays as they are delivered, or {KEY},")
+        yield Unchecked("misaligned", reason, f"the arrays as they are delivered, or {KEY}")
     elif found := list(itertools.chain(_labels_wander(subject), subject.proven("misaligned"))):
         yield found[0]
     elif len(subject.recording.per_sample) > 1 and not (

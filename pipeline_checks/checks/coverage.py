@@ -115,7 +115,7 @@ def _judge(
     )
     if subject.stated_source and not isinstance(verdict, Finding):
         reason = "the samples are not the rows of source=, so only their number was checked."
-        return Unchecked("missing-samples", reason, f"{KEY}, or size= in place of source=,")
+        return Unchecked("missing-samples", reason, f"{KEY}, or size= in place of source=")
     if not size and not verdict:
         return Unchecked(
             "missing-samples", "the number of samples is not known.", "size= or source="

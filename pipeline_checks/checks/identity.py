@@ -55,6 +55,9 @@ def identify(recording: Recording) -> Identity:
                 chosen = [*chosen, path]
         return chosen
 
+    loose = any(leaf.axis is None and leaf.shape for leaf in recording.leaves.values())
+    if loose and all(map(is_label, paths)):  # the inputs have no batch axis, as in graphs
+        return Identity(paths, telling=False, blind=True)
     whole = Identity(paths, whole=True, telling=telling(paths))
     if len(epochs) < 2 or signature(epochs[0].content) == signature(epochs[1].content):
         return whole

@@ -1,7 +1,7 @@
 """One module per framework. A module is imported only once the user has imported its framework.
 
 A module may define `loader(pipeline)`, `tensor(leaf)` and `fields(batch)`; each returns None for
-what is not its own.
+what is not its own. `tensor` answers for every value of a type, or for none.
 """
 
 from __future__ import annotations

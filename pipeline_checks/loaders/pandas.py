@@ -12,10 +12,10 @@ from pipeline_checks.loaders.base import Tensor
 
 def tensor(leaf: Any) -> Tensor | None:
     """A column of a nullable type gives numbers, whether or not this batch has a gap in it."""
-    if not isinstance(leaf, pd.Series) or not hasattr(leaf.dtype, "numpy_dtype"):
+    if not isinstance(leaf, pd.Series):
         return None
-    if leaf.dtype.kind not in "biuf":
-        return None
+    if not hasattr(leaf.dtype, "numpy_dtype") or leaf.dtype.kind not in "biuf":
+        return Tensor(leaf.shape, "cpu:0", lambda: np.asarray(leaf))
     if leaf.hasnans:
         return Tensor(leaf.shape, "cpu:0", lambda: leaf.to_numpy(np.float64, na_value=np.nan))
     return Tensor(leaf.shape, "cpu:0", lambda: leaf.to_numpy(leaf.dtype.numpy_dtype))

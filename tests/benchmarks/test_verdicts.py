@@ -17,7 +17,8 @@ from pytest_benchmark.utils import parse_compare_fail
 
 import pipeline_checks as pc
 
-EQUAL_TRIALS, SLOWER_TRIALS = 200, 100
+SLOWER_TRIALS = int(os.environ.get("TRIALS", 100))
+EQUAL_TRIALS = 2 * SLOWER_TRIALS
 MAX_SECONDS = 4.5  # the warm-up and the check of the data must fit into 5 s too
 THEIR_SECONDS = 0.25
 """For each side of pytest-benchmark's comparison."""

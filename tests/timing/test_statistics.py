@@ -1,5 +1,6 @@
 """Verdicts from simulated rounds on a simulated clock, so that load cannot disturb them."""
 
+import contextlib
 import math
 import random
 
@@ -7,9 +8,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pipeline_checks.timing import statistics
+from pipeline_checks.timing import host, statistics
 from pipeline_checks.timing.rounds import MAX_ROUNDS, MIN_ROUNDS, Race
 from pipeline_checks.timing.statistics import Estimate, estimate
+
+
+@pytest.fixture(autouse=True)
+def no_turns(monkeypatch):
+    """Simulated rounds need not wait for the other xdist workers to stand still."""
+    monkeypatch.setattr(host, "alone", contextlib.nullcontext)
 
 
 class Machine:
