@@ -65,6 +65,8 @@ def grouped_on_purpose(classes: np.ndarray, batches: np.ndarray) -> bool:
     """Metric learning draws a few classes for each batch, and equally many samples of each."""
     cells = batches.astype(np.int64) * (classes.max() + 1) + classes
     counts = np.unique(cells, return_counts=True)[1]
+    if len(counts) < 8:  # so few may be equal by chance
+        return False
     usual = np.bincount(counts).argmax()
     return bool(
         usual > 1 and (counts == usual).mean() > 0.9 and len(counts) >= 1.9 * (batches.max() + 1)
