@@ -70,6 +70,11 @@ def test_the_private_api_is_where_it_was():
     loader = loader_for(data_loader(num_epochs=3))
     for found in (dataset, loader.describe()):
         assert (found.size, found.passes, found.batch_size, found.shuffled) == (60, 3, 10, True)
+
+
+@pytest.mark.skipif(not hasattr(grain.DatasetIterator, "close"), reason="this Grain cannot close")
+def test_the_iterator_inside_a_data_loader_is_closed():
+    loader = loader_for(data_loader(num_epochs=3))
     iterator = loader.open()
     loader.close(iterator)
     with pytest.raises(ValueError, match="closed"):

@@ -100,6 +100,7 @@ def test_data_loader_workers_are_stopped(check, outcome, persistent):
     check(data.DataLoader(Rows(outcome), 4, num_workers=1, persistent_workers=persistent), outcome)
 
 
+@pytest.mark.skipif(not hasattr(grain.DatasetIterator, "close"), reason="this Grain cannot close")
 @pytest.mark.parametrize("outcome", ["passes", "missing-samples", "pipeline-error"])
 def test_grain_threads_are_stopped(check, outcome):
     rows = grain.MapDataset.source(Rows(outcome)).to_iter_dataset(grain.ReadOptions(2, 4))
