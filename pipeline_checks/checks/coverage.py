@@ -174,7 +174,9 @@ def _same_samples_each_epoch(subject: Subject, windows: list[Window], size: int)
 
 def _never_delivered(subject: Subject, windows: list[Window], size: int) -> Results:
     """What one pass may drop, the next must deliver."""
-    if not subject.training or not subject.identity.telling:
+    stated = subject.source_ids if subject.stated_source else None
+    told_apart = subject.identity.telling or (stated is not None and distinct(stated) == size)
+    if not subject.training or not told_apart:
         return
     first, lost = windows[0], ""
     if first.number or (subject.recording.steps_per_epoch and len(first) == size):
