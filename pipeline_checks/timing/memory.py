@@ -26,6 +26,7 @@ from pipeline_checks.timing.sheet import size
 
 _SAMPLE_SECONDS = 0.01
 _GROWTH_BYTES = 2**20
+_EPOCHS_OF_GROWTH = 12
 _OUR_BYTES_PER_STEP = 16  # a recording keeps each batch's size
 
 
@@ -57,8 +58,8 @@ def assert_memory_bounded(
             del recording
             levels.append(meter.settled())
             grows = all(after - before > noise for before, after in itertools.pairwise(levels))
-            # Growth gets as many epochs again, in which a cache that was filling can level off.
-            if len(levels) >= (2 * epochs if grows else epochs):
+            # A cache that is filling, or the allocator's arenas, get time to level off.
+            if len(levels) >= (max(2 * epochs, _EPOCHS_OF_GROWTH) if grows else epochs):
                 break
 
     findings = []
@@ -112,6 +113,11 @@ class _Meter:
 
     def __enter__(self) -> _Meter:
         _release_free_memory()
+        # The collector writes to every object that it visits, which would turn the pages that a
+        # forked worker shares with us into the worker's own.
+        self._froze = not gc.get_freeze_count()
+        if self._froze:
+            gc.freeze()
         self._own_before, self._children_before = self._own(), self._children()
         self._thread.start()
         return self
@@ -119,6 +125,8 @@ class _Meter:
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self._thread.join()
+        if self._froze:
+            gc.unfreeze()
 
     def settled(self) -> int:
         """The level without garbage, and without what the allocator merely keeps for later."""
