@@ -136,6 +136,10 @@ class TestMemory:
     def test_tf_data_with_a_buffer_that_holds_everything(self):
         tf = pytest.importorskip("tensorflow")
         rows = tf.data.Dataset.range(300).map(lambda at: tf.fill([MIB // 8], at))
+        options = tf.data.Options()
+        options.autotune.enabled = False  # on a busy machine it would enlarge its own buffers
+        options.experimental_optimization.apply_default_optimizations = False
+        rows = rows.with_options(options)
         list(rows.take(1))
         pc.assert_memory_bounded(rows.batch(2), max_bytes=150 * MIB)
         finding = failure_of(
