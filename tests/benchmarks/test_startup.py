@@ -1,11 +1,17 @@
 """What the plugin adds to pytest's start. Run with: pytest -s tests/benchmarks/test_startup.py"""
 
+import resource
 import statistics
 import subprocess
 import sys
-import time
+
 
 PAIRS = 30
+
+
+def processor_seconds():
+    """Of finished child processes. Other load disturbs it less than it does the clock."""
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def test_the_plugin_adds_at_most_30_ms(tmp_path, monkeypatch):
@@ -15,10 +21,10 @@ def test_the_plugin_adds_at_most_30_ms(tmp_path, monkeypatch):
     (tmp_path / "test_nothing.py").write_text("def test_it():\n    assert True\n")
 
     def run(*options):
-        start = time.perf_counter()
+        start = processor_seconds()
         command = [sys.executable, "-m", "pytest", "-q", *options]
         subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.DEVNULL)
-        return time.perf_counter() - start
+        return processor_seconds() - start
 
     sides = {"with": (), "without": ("-p", "no:pipeline_checks.plugin")}
     run()
