@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 
-
 PAIRS = 30
 
 
