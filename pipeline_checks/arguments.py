@@ -37,3 +37,21 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
 def function(name: str, value: Any, which: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a function that {which}.")
+
+
+def nan_leaves(allow_nan: bool | Collection[object]) -> bool | list[object]:
+    if not isinstance(allow_nan, bool | Collection):
+        raise TypeError(f"allow_nan is {allow_nan!r}; pass True or a list of leaves' names.")
+    if isinstance(allow_nan, bool):
+        return allow_nan
+    return [allow_nan] if isinstance(allow_nan, str) else list(allow_nan)
+
+
+def shards(given: Any) -> list[Any]:
+    if not isinstance(given, list | tuple):
+        raise TypeError(
+            f"shards is a {type(given).__name__}; pass a list with one pipeline per rank."
+        )
+    if len(given) < 2:
+        raise ValueError(f"shards has {len(given)}; pass the pipelines of two or more ranks.")
+    return list(given)

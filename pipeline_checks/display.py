@@ -1,9 +1,11 @@
-"""Tables, and the escaping that keeps users' text as text in a terminal, Markdown and HTML."""
+"""Numbers, tables, and the escaping that keeps users' text as text wherever it is shown."""
 
 from __future__ import annotations
 
 import html
+import os
 import re
+import types
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -27,8 +29,18 @@ def as_html(text: object) -> str:
     return html.escape(plain(text))
 
 
+def in_notebook(markup: str) -> str:
+    """The classes keep a notebook from setting the text between dollar signs as maths."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
 def as_markdown(text: object) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", one_line(text))
+
+
+def where(code: types.CodeType) -> str:
+    """A function's `file:line`, from the current folder if it is in there."""
+    return f"{code.co_filename.removeprefix(os.getcwd() + os.sep)}:{code.co_firstlineno}"
 
 
 def count(number: int, noun: str) -> str:
@@ -73,3 +85,22 @@ class Table:
 
         body = "".join(row("td", cells) for cells in self.rows)
         return f"<table><thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>"
+
+
+def duration(seconds: float) -> str:
+    """`1.50 s`, `12.3 ms`, `450 us`."""
+    if not seconds:
+        return "0"
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    value = seconds * scale
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.{0 if per_second >= 100 else 2}f}"
+
+
+def size(amount: float) -> str:
+    """`512.0 KiB`, `1.5 GiB`."""
+    power = 3 if abs(amount) >= 2**30 else 2 if abs(amount) >= 2**20 else 1
+    return f"{amount / 1024**power:,.1f} {' KMG'[power]}iB"

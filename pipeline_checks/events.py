@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
-listeners: list[Callable[[object], None]] = []
+Record = dict[str, Any]
+"""A result in built-in types, with its `kind`."""
+
+listeners: list[Callable[[Any], None]] = []
 
 
 def publish(result: object) -> None:
-    """Hand a `Report`, `Timing`, `Comparison` or `Profile` to every listener."""
+    """Hand every listener a `Record`, or a result whose `_record_()` makes one."""
     for listener in listeners:
         listener(result)
+
+
+def note(text: str) -> None:
+    """Publish one line for the summary."""
+    publish({"kind": "note", "notes": [text]})

@@ -1,5 +1,7 @@
 """Small pipelines and helpers that many tests share."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -27,11 +29,20 @@ def batches(arrays, order=None, size=20):
     return epoch
 
 
-def fails(code, assertion, *args, **kwargs):
-    """The first finding of an assertion that must fail with `code`."""
+@contextlib.contextmanager
+def failure(code, *phrases):
+    """Expects a failure whose first finding has that code, and says all the phrases."""
     with pytest.raises(pc.PipelineAssertionError) as caught:
-        assertion(*args, **kwargs)
+        yield caught
     assert caught.value.findings[0].code == code, str(caught.value)
+    for phrase in phrases:
+        assert phrase in "\n".join(str(f) for f in caught.value.findings if f.code == code)
+
+
+def fails(code, assertion, *args, **kwargs):
+    """`failure` for one call; gives the finding."""
+    with failure(code) as caught:
+        assertion(*args, **kwargs)
     return caught.value.findings[0]
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 from pipeline_checks import arguments, events
 from pipeline_checks.assertions.examining import (
@@ -13,19 +14,19 @@ from pipeline_checks.assertions.examining import (
     Reading,
     Result,
     examine,
+    like,
     nothing,
     plan_for,
     source_of,
 )
-from pipeline_checks.assertions.several import as_shards, like
-from pipeline_checks.assertions.single import nan_leaves
-from pipeline_checks.checks import leakage, order, partition, skew, whole
+from pipeline_checks.checks import leakage, partition, sameness, skew, whole
 from pipeline_checks.checks.subject import Subject
 from pipeline_checks.findings import AUDIT_CODES, Finding, PipelineAssertionError, public
 from pipeline_checks.recording import Plan
 from pipeline_checks.report import examined
 from pipeline_checks.report.result import Report
 
+_P = ParamSpec("_P")
 _NAMES = ("the training data", "the validation data")
 
 
@@ -94,7 +95,7 @@ def audit(
     if rebuild is not None:
         arguments.function("rebuild", rebuild, "makes the whole pipeline afresh")
     seconds = None if max_seconds is None else arguments.positive("max_seconds", max_seconds)
-    ignored, allowed, rows = _codes(ignore), nan_leaves(allow_nan), source_of(source)
+    ignored, allowed, rows = _codes(ignore), arguments.nan_leaves(allow_nan), source_of(source)
     training, expected = role == "train", size if size is not None or not rows else rows.size
     reading = Reading(key=key, loop=loop, batched=batched, timeout=timeout)
 
@@ -107,10 +108,8 @@ def audit(
 
     # Every argument is checked before anything is read.
     mains = [("pipeline", pipeline)] * (pipeline is not None)
-    mains += [
-        (f"rank {n}", each)
-        for n, each in enumerate(as_shards(shards) if shards is not None else ())
-    ]
+    if shards is not None:
+        mains += [(f"rank {n}", each) for n, each in enumerate(arguments.shards(shards))]
     plans = [plan(each, epochs, steps_per_epoch, needs_several=True) for _, each in mains]
     held_out = None if validation is None else plan(validation, 2, validation_steps)
     run = _Audit(seconds, len(mains) + (validation is not None) + 2 * (rebuild is not None))
@@ -148,7 +147,7 @@ def audit(
                 )
             )
         if all(map(whole.readable, builds)):
-            run.add("", order.same_runs(builds))
+            run.add("", sameness.same_runs(builds))
 
     results = whole.folded(run.results, ignored)
     report = Report(
@@ -160,8 +159,18 @@ def audit(
     return report
 
 
-@public
-def assert_healthy(pipeline: Any = None, **options: Any) -> None:
-    """`audit`, with the same arguments, failing on any finding whose code is not in `ignore`."""
-    if findings := audit(pipeline, **options).findings:
-        raise PipelineAssertionError(findings)
+def _asserting(function: Callable[_P, Report]) -> Callable[_P, None]:
+    """Gives editors, type checkers and `help` the arguments of `function`."""
+
+    def assert_healthy(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        """`audit`, failing on any finding whose code is not in `ignore`."""
+        if findings := function(*args, **kwargs).findings:
+            raise PipelineAssertionError(findings)
+
+    signature = inspect.signature(function).replace(return_annotation="None")
+    vars(assert_healthy)["__signature__"] = signature
+    assert_healthy.__qualname__ = assert_healthy.__name__
+    return public(assert_healthy)
+
+
+assert_healthy = _asserting(audit)

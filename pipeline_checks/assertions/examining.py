@@ -125,8 +125,8 @@ def conclude(results: Iterable[Result], *subjects: tuple[str, Subject]) -> None:
         raise PipelineAssertionError(findings)
 
 
-def require(pipeline: Any, plan: Plan, check: Check, **facts: Any) -> None:
-    subject, results = examine(pipeline, plan, check, strict=True, **facts)
+def require(pipeline: Any, plan: Plan, check: Check, *, strict: bool = True, **facts: Any) -> None:
+    subject, results = examine(pipeline, plan, check, strict=strict, **facts)
     conclude(results, ("pipeline", subject))
 
 
@@ -149,3 +149,9 @@ def record(pipeline: Any, **reading: Unpack[Reading]) -> Recording:
     if not (fault and fault.code == "runs-out" and subject.recording.steps_per_epoch):
         conclude(results)
     return subject.recording
+
+
+def like(plan: Plan, other: Subject) -> Plan:
+    """`plan`, taking for padding what `other` did, so that the two can be compared."""
+    leaves = other.recording.leaves
+    return dataclasses.replace(plan, paddings={path: leaves[path].padding for path in leaves})

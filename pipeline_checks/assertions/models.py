@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline_checks import arguments
 from pipeline_checks.assertions.examining import Reading, conclude, plan_for, read_whole
-from pipeline_checks.checks import learning
+from pipeline_checks.checks import agreement, learning
 from pipeline_checks.findings import Finding, public
 from pipeline_checks.recording import Recording
 from pipeline_checks.recording.data import Place
@@ -39,7 +39,7 @@ def assert_same_outputs(
         arguments.function(name, function, "takes a batch")
 
     def visit(batch: Any, at: Place) -> None:
-        if how := learning.disagreement(f, g, batch, rtol, atol):
+        if how := agreement.disagreement(f, g, batch, rtol, atol):
             fix = (
                 "share one implementation, and check that saved weights and statistics are loaded."
             )

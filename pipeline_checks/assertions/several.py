@@ -10,23 +10,17 @@ from pipeline_checks import arguments
 from pipeline_checks.assertions.examining import (
     Reading,
     conclude,
+    like,
     plan_for,
     read_whole,
     source_of,
 )
-from pipeline_checks.checks import leakage, order, partition, skew
+from pipeline_checks.checks import leakage, partition, sameness, skew
 from pipeline_checks.checks.subject import Subject
 from pipeline_checks.findings import public
-from pipeline_checks.recording import Plan
 
 _NAMES = ("the first pipeline", "the second")
 _BUILDS = "makes the whole pipeline afresh"
-
-
-def like(plan: Plan, other: Subject) -> Plan:
-    """`plan`, taking for padding what `other` did, so that the two can be compared."""
-    leaves = other.recording.leaves
-    return dataclasses.replace(plan, paddings={path: leaves[path].padding for path in leaves})
 
 
 def _read_both(a: Any, b: Any, reading: Reading, epochs: int) -> tuple[Subject, Subject]:
@@ -61,17 +55,7 @@ def assert_reproducible(build: Callable[[], Any], **reading: Unpack[Reading]) ->
     for _ in range(2):
         pipeline = build()
         runs.append(read_whole(pipeline, plan_for(pipeline, reading, 2)))
-    conclude(order.same_runs(runs))
-
-
-def as_shards(given: Any) -> list[Any]:
-    if not isinstance(given, list | tuple):
-        raise TypeError(
-            f"shards is a {type(given).__name__}; pass a list with one pipeline per rank."
-        )
-    if len(given) < 2:
-        raise ValueError(f"shards has {len(given)}; pass the pipelines of two or more ranks.")
-    return list(given)
+    conclude(sameness.same_runs(runs))
 
 
 @public
@@ -92,7 +76,7 @@ def assert_shards_partition(
     arguments.whole("allow_repeated", allow_repeated, least=0)
     rows = source_of(source)
     ranks: list[Subject] = []
-    plans = [plan_for(each, reading, 2, size=size) for each in as_shards(shards)]
+    plans = [plan_for(each, reading, 2, size=size) for each in arguments.shards(shards)]
     for each, plan in zip(shards, plans):
         ranks.append(read_whole(each, like(plan, ranks[0]) if ranks else plan))
     conclude(partition.partition(ranks, size, rows, allow_dropped, allow_repeated))

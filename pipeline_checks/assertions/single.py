@@ -7,7 +7,17 @@ from typing import Any, Unpack
 
 from pipeline_checks import arguments
 from pipeline_checks.assertions.examining import Reading, plan_for, require, source_of
-from pipeline_checks.checks import alignment, augmentation, content, coverage, length, mixing, order
+from pipeline_checks.checks import (
+    alignment,
+    augmentation,
+    content,
+    coverage,
+    length,
+    mixing,
+    order,
+    placement,
+    sameness,
+)
 from pipeline_checks.checks import spec as specs
 from pipeline_checks.checks.subject import Results, Subject
 from pipeline_checks.findings import Finding, public
@@ -19,14 +29,6 @@ def _compares_epochs(plan: Plan) -> Plan:
     if plan.epochs < 2:
         raise ValueError("This check compares epochs, and has only one; pass epochs=2 or more.")
     return plan
-
-
-def nan_leaves(allow_nan: bool | Collection[object]) -> bool | list[object]:
-    if not isinstance(allow_nan, bool | Collection):
-        raise TypeError(f"allow_nan is {allow_nan!r}; pass True or a list of leaves' names.")
-    if isinstance(allow_nan, bool):
-        return allow_nan
-    return [allow_nan] if isinstance(allow_nan, str) else list(allow_nan)
 
 
 @public
@@ -105,9 +107,9 @@ def assert_batch_size(
 @public
 def assert_on_device(pipeline: Any, device: Any, **reading: Unpack[Reading]) -> None:
     """Every array of every batch is on `device`: `"cpu"`, `"gpu:1"`, or a list for replicas."""
-    wanted, replicas = length.parse_devices(device), isinstance(device, list | tuple)
+    wanted, replicas = placement.parse_devices(device), isinstance(device, list | tuple)
     plan = plan_for(pipeline, reading, 1, detail="count")
-    require(pipeline, plan, lambda subject: length.placement(subject, wanted, replicas))
+    require(pipeline, plan, lambda subject: placement.placement(subject, wanted, replicas))
 
 
 @public
@@ -122,7 +124,7 @@ def assert_batch_spec(
 
     `spec` is a nest like the batch's, of `pc.Spec`, bare shapes or `tf.TensorSpec`.
     """
-    leaves, allowed = specs.flatten(spec), nan_leaves(allow_nan)
+    leaves, allowed = specs.flatten(spec), arguments.nan_leaves(allow_nan)
     require(
         pipeline,
         plan_for(pipeline, reading, 1),
@@ -161,18 +163,13 @@ def assert_aligned(pipeline: Any, *, source: Any, **reading: Unpack[Reading]) ->
 def assert_stable(pipeline: Any, **reading: Unpack[Reading]) -> None:
     """Every pass has the same samples in the same order, as evaluation needs."""
     plan = _compares_epochs(plan_for(pipeline, reading, 3, needs_several=True, evaluating=True))
-    require(pipeline, plan, order.stable_order, training=False)
+    require(pipeline, plan, sameness.stable_order, training=False)
 
 
 @public
 def assert_augmentation_varies(pipeline: Any, **reading: Unpack[Reading]) -> None:
     """Random draws differ by epoch, by sample and by worker."""
     plan = _compares_epochs(plan_for(pipeline, reading, 3, needs_several=True))
-    recorded = isinstance(pipeline, Recording)
-
-    def check(subject: Subject) -> Results:
-        # A recording cannot be read further, so what needs many more epochs is not asked of it.
-        subject.strict = not recorded
-        return augmentation.augmentation(subject)
-
-    require(pipeline, plan, check, augmented=True)
+    # A recording cannot be read further, so what needs many more epochs is not asked of it.
+    strict = not isinstance(pipeline, Recording)
+    require(pipeline, plan, augmentation.augmentation, augmented=True, strict=strict)

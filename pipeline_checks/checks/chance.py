@@ -21,6 +21,11 @@ def log_arrangements(counts: np.ndarray) -> float:
     return math.lgamma(int(counts.sum()) + 1) - within
 
 
+def log_orders(ids: np.ndarray) -> float:
+    """Of the first samples, which is plenty."""
+    return log_arrangements(np.unique(ids[:10_000], return_counts=True)[1])
+
+
 def of_count(hits: float, trials: float, chance: float) -> float:
     """Against so many hits or more (Chernoff's bound)."""
     if not trials or hits <= trials * chance:

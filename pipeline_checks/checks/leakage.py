@@ -9,9 +9,11 @@ import numpy as np
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.subject import KEY, Results, Subject, blamed
 from pipeline_checks.checks.tally import among, distinct, matched
+from pipeline_checks.display import count
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.recording.data import Epoch, Leaf, Place, Recording, step_of
 from pipeline_checks.recording.information import bits_per_value, enough_bits
+from pipeline_checks.recording.inputs import inputs_of
 from pipeline_checks.recording.layout import is_label
 
 _SPLIT_FIRST = "split the data once, before any shuffle, oversampling or windowing."
@@ -97,7 +99,7 @@ def _observe(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
     keyed = a.recording.keyed and b.recording.keyed and (a.strict or _keys_are_global(a, b))
     leaves = [] if keyed else _comparable(a.recording, b.recording)
     if not keyed and not leaves:
-        yield Unchecked("leakage", "the two have no inputs of the same name and type.", KEY)
+        yield from _by_inputs(a, b, names, "the two have no inputs of the same name and type.")
         return
     paths = [leaf.path for leaf in leaves]
     view: View = (lambda epoch: epoch.ids) if keyed else (lambda epoch: epoch.of(paths))
@@ -124,7 +126,37 @@ def _observe(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
     elif a.recording.cut or b.recording.cut:
         yield Unchecked("leakage", "the part that was read shares nothing.", "more max_seconds=")
     elif not keyed and not _by_id_leaf(a, b) and any(_always_new(each, view) for each in (a, b)):
-        yield Unchecked("leakage", "augmentation changes every sample, so none can match.", KEY)
+        yield from _by_inputs(a, b, names, "augmentation changes every sample, so none can match.")
+
+
+def _by_inputs(a: Subject, b: Subject, names: tuple[str, str], reason: str) -> Results:
+    """Where the samples cannot be compared, the rows or files that they are made from may be."""
+    first, second = _inputs(a), _inputs(b)
+    if not (first and second and (leaves := _comparable(first.recording, second.recording))):
+        yield Unchecked("leakage", reason, KEY)
+        return
+
+    def view(epoch: Epoch) -> np.ndarray:
+        return epoch.of([leaf.path for leaf in leaves])
+
+    ours, theirs = _all(first, view), _all(second, view)
+    once = np.zeros(len(theirs), bool)  # a blank file is long, but seldom alone
+    once[matched(theirs, ours)[0]] = True
+    sure = (once & _telling(second, leaves, len(ours))) | _too_many(first, second, view)
+    if len(rows := np.flatnonzero(among(theirs, ours) & sure)):
+        yield Finding(
+            "leakage",
+            f"{len(rows):,} of the {count(len(theirs), 'source row')} of {names[1]} are also in "
+            f"the source of {names[0]}. The first is row {rows[0]}, which there is row "
+            f"{(ours == theirs[rows[0]]).argmax()}.",
+            _SPLIT_FIRST + " Where a loader makes the split, give both calls the same seed.",
+        )
+
+
+def _inputs(subject: Subject) -> Subject | None:
+    if subject.recording.cut or subject.size is None or subject.start is None:
+        return None
+    return Subject(found) if (found := inputs_of(subject.start)) else None
 
 
 def _always_new(subject: Subject, view: View) -> bool:

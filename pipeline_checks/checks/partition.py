@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline_checks.checks import coverage, length
+from pipeline_checks.checks import coverage
 from pipeline_checks.checks.passes import Window, epochs_as_windows
 from pipeline_checks.checks.subject import KEY, Results, Subject
 from pipeline_checks.checks.tally import among, distinct, signature, tally
@@ -45,7 +45,7 @@ def partition(
         allow_repeated, allow_dropped = ranks - 1 + seams, (ranks - 1) * first.batch_size + seams
     shared = list(_overlap(shards, whole, allow_repeated))
     yield from shared
-    yield from length.same_length(shards)
+    yield from _same_length(shards)
     if not whole.size:
         if not first.strict:
             reason = "the number of samples is not known."
@@ -159,3 +159,19 @@ def _padded_differently(shards: Sequence[Subject]) -> bool:
     leaves = [leaf for shard in shards for leaf in shard.recording.leaves.values() if leaf.padding]
     differ = len({(leaf.path, leaf.padding) for leaf in leaves}) > len({x.path for x in leaves})
     return differ and not shards[0].recording.keyed
+
+
+def _same_length(shards: Sequence[Subject]) -> Results:
+    for number, epochs in enumerate(zip(*(shard.recording.epochs for shard in shards)), 1):
+        steps = [epoch.steps for epoch in epochs]
+        if len(set(steps)) > 1:
+            yield Finding(
+                "uneven-shards",
+                f"in epoch {number} the ranks take {listing(f'{n:,}' for n in steps)} steps.",
+                "shard by sample instead of by file, or give every rank the same number of steps.",
+                f"Rank {steps.index(min(steps))} stops first, and the others then wait for it at "
+                "the next reduction.",
+                epoch=number,
+                step=min(steps) + 1,
+            )
+            return

@@ -87,15 +87,20 @@ class Subject:
         return passes(self.recording, self.identity, self.size, self.stated)
 
     @functools.cached_property
-    def own_source(self) -> Source | None:
-        """The arrays that the pipeline starts from, if they are the samples that it should give."""
+    def start(self) -> Source | None:
+        """The arrays that the pipeline starts from, if they have a row for each sample."""
         if self.origin is None:
             return None
         try:
-            source = Source(self.origin.arrays)
+            source = Source(self.origin.arrays, self.origin.part)
         except (TypeError, ValueError):  # the user never said that these are arrays
             return None
         return source if self.size in (None, source.size) else None
+
+    @property
+    def own_source(self) -> Source | None:
+        """The same, if the samples are made from nothing else."""
+        return None if self.origin and self.origin.joined else self.start
 
     @functools.cached_property
     def source(self) -> Source | None:

@@ -5,7 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from pipeline_checks.checks import alignment, augmentation, content, coverage, mixing, order, skew
+from pipeline_checks.checks import (
+    alignment,
+    augmentation,
+    content,
+    coverage,
+    mixing,
+    order,
+    sameness,
+    skew,
+)
 from pipeline_checks.checks.subject import Results, Subject, suspect_for
 from pipeline_checks.display import count
 from pipeline_checks.findings import AUDIT_CODES, Finding, Unchecked
@@ -25,6 +34,7 @@ _CONSEQUENCES = {
     "frozen-shuffle": ("weak-shuffle",),
     "frozen-batches": ("weak-shuffle",),
 }
+_OWN_AUDIT = "{}, in pc.audit(validation, role='eval'),"
 _NEED_AN_EPOCH = ("missing-samples", "duplicate-samples", "non-finite", "pipeline-error")
 
 
@@ -60,11 +70,9 @@ def everything(subject: Subject, allow_nan: bool | Collection[object]) -> Result
         if isinstance(result, Finding) or not subject.validating:
             yield result
         elif result.code != "misaligned":  # the hints are about the training data
-            yield Unchecked(
-                result.code, result.reason, "it to an audit of its own, with role='eval' and hints,"
-            )
+            yield Unchecked(result.code, result.reason, _OWN_AUDIT.format(result.needs))
     if not subject.training:
-        yield from order.stable_order(subject)
+        yield from sameness.stable_order(subject)
         return
     yield from order.changing_order(subject)
     yield from mixing.mixing(subject)

@@ -69,6 +69,10 @@ class Origin:
     arrays: Any
     unchanged: bool
     """Whether the stages deliver them as they are."""
+    part: slice | None = None
+    """The rows that it uses, if not all."""
+    joined: bool = False
+    """Other data is zipped with them."""
 
 
 @dataclass(frozen=True)
@@ -121,8 +125,9 @@ class Loader:
         """At most `limit` batches of a native iterator, in `Bundle`s if `bundle` allows."""
         raise NotImplementedError
 
-    def finish(self) -> None:
-        """Called once, after the last epoch."""
+    def finish(self) -> bool:
+        """Called after the last epoch. True if it ended what another epoch must start again."""
+        return False
 
     def before_training(self) -> None:
         """Called once, before the first epoch."""

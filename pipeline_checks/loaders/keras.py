@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from pipeline_checks.loaders.base import Loader, Structure, Suspect
+from pipeline_checks.loaders.base import Loader, Origin, Structure, Suspect
 
 
 class PyDatasetLoader(Loader):
@@ -34,6 +34,12 @@ class PyDatasetLoader(Loader):
             return self.pipeline.num_batches
         except (AttributeError, NotImplementedError):
             return super().length()
+
+    def origin(self) -> Origin | None:
+        if not hasattr(self.pipeline, "image_data_generator"):
+            return None
+        rows = getattr(self.pipeline, "filepaths", None) or getattr(self.pipeline, "x", None)
+        return None if rows is None else Origin(rows, unchanged=False)
 
     def describe(self) -> Structure:
         data, length = self.pipeline, self.length()

@@ -142,9 +142,10 @@ class SessionLoader(Loader):
             with contextlib.suppress(RuntimeError):  # the session is closed, which ends it too
                 self.session.run(runner.cancel_op)
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
         self._reading = False
         self._stop_runners()
+        return False
 
     def explain(self, fault: Finding) -> Finding:
         graph, text = self.session.graph, str(getattr(fault.error, "message", ""))

@@ -75,10 +75,12 @@ class DataLoaderLoader(Loader):
         if not self.pipeline.persistent_workers:
             _shut_down(iterator)
 
-    def finish(self) -> None:
-        if self._workers_are_ours and getattr(self.pipeline, "_iterator", None) is not None:
-            _shut_down(self.pipeline._iterator)
-            self.pipeline._iterator = None
+    def finish(self) -> bool:
+        if not self._workers_are_ours or getattr(self.pipeline, "_iterator", None) is None:
+            return False
+        _shut_down(self.pipeline._iterator)
+        self.pipeline._iterator = None
+        return True
 
     def set_epoch(self, epoch: int) -> None:
         loader = self.pipeline

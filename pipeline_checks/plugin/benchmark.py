@@ -12,9 +12,9 @@ from pipeline_checks import arguments, events
 from pipeline_checks.display import one_line
 from pipeline_checks.findings import public
 from pipeline_checks.plugin import bridge, markers, stored
-from pipeline_checks.timing import comparing, host
+from pipeline_checks.timing import comparing
 from pipeline_checks.timing.results import Comparison, Timing
-from pipeline_checks.timing.rounds import MAX_ROUNDS
+from pipeline_checks.timing.rounds import MAX_ROUNDS, measuring
 from pipeline_checks.timing.runner import Runner
 
 _SAVED_WIDTH = 1.04
@@ -77,7 +77,7 @@ class PipelineBenchmark:
             pipeline, step=step, steps=steps, device=self._device, batched=batched, timeout=timeout
         )
         self._calls += 1
-        with host.alone():
+        with measuring(runner):
             timing = runner.prepare()
             if self._timed:
                 least, budget = bridge.effort(self._benchmark)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from pipeline_checks import events
 from pipeline_checks.plugin import results, workers
 
 
@@ -21,7 +22,7 @@ def effort(benchmark: Any) -> tuple[int, float]:
     return benchmark._min_rounds, benchmark._max_time
 
 
-def row(benchmark: Any, suffix: str, rounds: Any, extra_info: dict[str, Any]) -> results.Record:
+def row(benchmark: Any, suffix: str, rounds: Any, extra_info: dict[str, Any]) -> events.Record:
     """A row for the test that owns `benchmark`, in built-in types."""
     from pytest_benchmark.utils import safe_dumps
 
@@ -91,7 +92,7 @@ class Bridge:
             for described in record.get("benchmarks", ()):
                 self._add(described)
 
-    def _add(self, described: results.Record) -> None:
+    def _add(self, described: events.Record) -> None:
         from pytest_benchmark.stats import Metadata
 
         owner = SimpleNamespace(**described["owner"], cprofile_stats=None, has_error=False)

@@ -1,7 +1,7 @@
 """Carries what tests publish to the process that reports, and sums it up in the terminal.
 
-Each result becomes a record: a dict of built-in types with a `kind`. The records of one phase
-of a test travel as one JSON string on its report, which xdist can always send.
+The records of one phase of a test travel as one JSON string on its report, which xdist can always
+send.
 """
 
 from __future__ import annotations
@@ -13,25 +13,7 @@ from typing import Any
 import pytest
 
 from pipeline_checks import events
-
-Record = dict[str, Any]
-
-
-def to_record(result: Any) -> Record:
-    """A dict is a record already, and a result with `_record_()` makes its own."""
-    if isinstance(result, dict):
-        return result
-    if hasattr(result, "_record_"):
-        return result._record_()
-    if hasattr(result, "findings"):
-        findings, unchecked = map(str, result.findings), map(str, result.unchecked)
-        return {"kind": "report", "findings": list(findings), "unchecked": list(unchecked)}
-    return note(str(result))
-
-
-def note(text: str) -> Record:
-    """A record that is one line in the summary."""
-    return {"kind": "note", "notes": [text]}
+from pipeline_checks.events import Record
 
 
 def records_of(report: pytest.TestReport) -> list[Record]:
@@ -45,7 +27,7 @@ class Results:
         self.by_test: dict[str, list[Record]] = {}
         """Every record so far, by node id. Under xdist the controller has them all."""
         self._config = config
-        self._published: list[object] = []
+        self._published: list[Any] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
@@ -61,7 +43,7 @@ class Results:
         report = yield
         if self._published:
             # Results are read only now, because an assertion can add rounds to a comparison.
-            records = [to_record(result) for result in self._published]
+            records = [r if isinstance(r, dict) else r._record_() for r in self._published]
             report.pipeline_records = json.dumps(records, default=_built_in)
             self._published.clear()
         return report
@@ -73,20 +55,27 @@ class Results:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self.by_test:
             return
-        from pipeline_checks.display import one_line
+        from pipeline_checks.display import listing, one_line
 
         tables = not self._config.getoption("benchmark_quiet", False)
         shown = {
             test: [line for record in records for line in _lines(record, tables)]
             for test, records in self.by_test.items()
         }
-        if any(shown.values()):
+        unchecked: dict[str, dict[str, None]] = {}
+        for test, records in self.by_test.items():
+            for item in (item for record in records for item in record.get("unchecked", ())):
+                unchecked.setdefault(item, {})[test] = None
+        if unchecked or any(shown.values()):
             terminalreporter.section("pipeline checks")
         for test, lines in shown.items():
             if lines:
                 terminalreporter.line(one_line(test), bold=True)
                 for line in lines:
                     terminalreporter.line(f"  {one_line(line)}")
+        for item, tests in unchecked.items():
+            terminalreporter.line(one_line(f"unchecked {item}"), yellow=True)
+            terminalreporter.line(one_line(f"  in {listing([*tests][:3], len(tests))}"))
 
 
 def _lines(record: Record, tables: bool) -> list[str]:
@@ -95,8 +84,7 @@ def _lines(record: Record, tables: bool) -> list[str]:
     lines = []
     if tables and "header" in record:
         lines = [record["title"], *Table(record["header"], record["rows"]).text().split("\n")]
-    unchecked = [f"unchecked {item}" for item in record.get("unchecked", ())]
-    return [*lines, *record.get("notes", ()), *unchecked]
+    return [*lines, *record.get("notes", ())]
 
 
 def _built_in(value: Any) -> Any:

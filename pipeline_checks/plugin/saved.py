@@ -40,7 +40,7 @@ class SavedRun:
         for name, row_name in row_names.items():
             row = self._rows.get(row_name)
             if row is None:
-                events.publish(results.note(f"{name!r} is not in {self._name}."))
+                events.note(f"{name!r} is not in {self._name}.")
             elif row.baseline != comparison.baseline and name != comparison.baseline:
                 message = (
                     f"{name!r} was not compared: its baseline is {comparison.baseline!r} now, "
@@ -67,7 +67,7 @@ class SavedRun:
 
     def judge_alone(self) -> None:
         text = f"not compared with {self._name}: a pipeline timed alone has no baseline."
-        events.publish(results.note(text))
+        events.note(text)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for record in results.records_of(report):

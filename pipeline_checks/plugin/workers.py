@@ -13,7 +13,6 @@ from typing import Any
 import pytest
 
 from pipeline_checks import events
-from pipeline_checks.plugin.results import note
 from pipeline_checks.timing import host
 
 _ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -86,7 +85,7 @@ class Turns:
         self._is_alone = True
         try:
             if self._file is None:
-                events.publish(note("other xdist workers could not be held still on this system."))
+                events.note("other xdist workers could not be held still on this system.")
             self._lock("LOCK_UN", _ROOM)
             self._enter("LOCK_EX")
             yield

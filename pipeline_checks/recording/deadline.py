@@ -17,12 +17,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
-from pipeline_checks.loaders.base import Feed
+from pipeline_checks.loaders.base import Feed, Loader
 from pipeline_checks.recording.children import ChildErrors
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 1.0
+_CLOSING_SECONDS = 10
 # Ignored by default, so a late one is harmless; and SIGALRM stays free for pytest-timeout.
 _SIGNAL = getattr(signal, "SIGURG", None)
 _END = object()
@@ -50,9 +51,22 @@ def _wait_for(thread: threading.Thread, seconds: float = _GRACE_SECONDS) -> None
     thread.join(seconds)
 
 
-def dispose(release: Callable[[], object], seconds: float = _GRACE_SECONDS) -> None:
-    """Run a clean-up that may itself block in native code."""
-    _wait_for(_start(release, "release"), seconds)
+def _dispose(release: Callable[[], object], seconds: float = _GRACE_SECONDS) -> None:
+    """Run a clean-up that may itself fail, or block in native code."""
+
+    def quietly() -> None:
+        with contextlib.suppress(Exception):
+            release()
+
+    _wait_for(_start(quietly, "release"), seconds)
+
+
+def close(loader: Loader, iterator: Iterator[Any]) -> None:
+    """`loader.close`, which cannot hang the caller."""
+    if loader.native:
+        _dispose(lambda: loader.close(iterator), _CLOSING_SECONDS)
+    else:
+        loader.close(iterator)
 
 
 class Deadline:
@@ -156,7 +170,7 @@ class Deadline:
                 feed.cancel()
             _wait_for(reader)
             if item is not _END:
-                dispose(feed.release)
+                _dispose(feed.release)
 
     def _next(self, items: queue.Queue[_T], feed: Feed) -> _T:
         since, self.pending = time.monotonic(), 0

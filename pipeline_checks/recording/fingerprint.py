@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -151,3 +151,27 @@ def combine(leaves: Iterable[np.ndarray]) -> np.ndarray:
         total = scramble(total)
         total += leaf
     return total
+
+
+def key_fingerprints(key: Callable[[Any], Any], batch: Any, size: int, batched: bool) -> np.ndarray:
+    """Of the ids that the user's `key` gives a batch. A tuple of arrays is an id in parts."""
+    ids = key(batch)
+    if not batched:
+        return fingerprints(as_rows([ids]))
+    in_parts = isinstance(ids, tuple) and all(getattr(tensor_of(x), "shape", ()) for x in ids)
+    return combine(_of_ids(part, size) for part in (ids if in_parts and ids else [ids]))
+
+
+def _of_ids(ids: Any, size: int) -> np.ndarray:
+    found = tensor_of(ids)
+    values = found.values() if found else ids
+    several = found.shape if found else isinstance(ids, list | tuple | range)
+    if not several or len(values) != size:
+        what = f"{len(values):,} ids" if several else f"a single {type(ids).__name__}"
+        raise ValueError(
+            f"key returned {what} for a batch of {size:,} samples; pass a function that "
+            "returns one id per sample, such as lambda batch: batch['id']."
+        )
+    rows = as_rows(values)
+    column = isinstance(rows, np.ndarray) and rows.shape[1:] == (1,)
+    return fingerprints(np.ravel(rows) if column else rows)

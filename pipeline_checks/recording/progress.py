@@ -1,4 +1,4 @@
-"""One line of progress for a long read, on a terminal only."""
+"""One line of progress for a long read or measurement, on a terminal only."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import contextlib
 import os
 import sys
 import time
-
-from pipeline_checks.display import count
 
 QUIET_SECONDS = 3.0
 _EVERY_SECONDS = 0.25
@@ -33,9 +31,12 @@ class Progress:
         self._due = self._start + QUIET_SECONDS
         self._terminal: int | None = None
 
-    def update(self, epoch: int, batches: int, of: int | None) -> None:
-        if (now := time.monotonic()) < self._due:
-            return
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def show(self, text: str) -> None:
+        now = time.monotonic()
         if self._terminal is None:
             self._terminal = _open_terminal()
             if self._terminal is None:
@@ -43,9 +44,7 @@ class Progress:
                 return
             os.write(self._terminal, b"\n")  # keep off the line that pytest is writing
         self._due = now + _EVERY_SECONDS
-        done = f"{batches:,} of {count(of, 'batch')}" if of else count(batches, "batch")
-        line = f"reading epoch {epoch}: {done}, {now - self._start:.0f} s"
-        os.write(self._terminal, f"{_CLEAR}{line}".encode())
+        os.write(self._terminal, f"{_CLEAR}{text}, {now - self._start:.0f} s".encode())
 
     def close(self) -> None:
         if self._terminal is not None:

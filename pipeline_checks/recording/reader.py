@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from pipeline_checks import arguments
+from pipeline_checks.display import count
 from pipeline_checks.findings import Finding
 from pipeline_checks.loaders import call_factory, handing_over, is_factory, loader_for, takes_epoch
 from pipeline_checks.loaders.base import Loader, Origin, Structure
 from pipeline_checks.recording import ending
 from pipeline_checks.recording.data import Place, Recording
-from pipeline_checks.recording.deadline import Deadline, Stalled, dispose
+from pipeline_checks.recording.deadline import Deadline, Stalled, close
 from pipeline_checks.recording.information import rows_are_telling
 from pipeline_checks.recording.layout import Path
 from pipeline_checks.recording.padding import Padding
@@ -29,7 +30,6 @@ _END = object()
 _STEPS_TO_SHOW_LIFE = 32
 _TOO_MANY_PASSES = 20
 _GIVE_UP_STEPS = 10_000
-_RELEASE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,8 @@ class Reader:
 
     def _close(self) -> None:
         iterator, self._iterator, self._seen = self._iterator, None, 0
-        if iterator is not None and (loader := self.loader) is not None:
-            if loader.native:
-                dispose(lambda: _quietly(loader.close, iterator), _RELEASE_SECONDS)
-            else:
-                loader.close(iterator)
+        if iterator is not None and self.loader is not None:
+            close(self.loader, iterator)
 
     def _guarded(self, function: Callable[..., Any], *given: Any, native: bool = False) -> Any:
         """Run the pipeline's own code. What goes wrong in it is a finding, not our error."""
@@ -202,10 +199,16 @@ class Reader:
                 if visit:
                     visit(item, Place(self._epoch, recorder.steps))
                 del item
-                self._progress.update(self._epoch, recorder.steps, limit or loader.structure.length)
+                if self._progress.due:
+                    self._show_progress(limit or loader.structure.length)
                 if limit is None:
                     self._look_for_an_end(loader.structure, time.monotonic() - start)
         return recorder.steps != limit
+
+    def _show_progress(self, total: int | None) -> None:
+        steps = self._recorder.steps
+        done = f"{steps:,} of {count(total, 'batch')}" if total else count(steps, "batch")
+        self._progress.show(f"reading epoch {self._epoch}: {done}")
 
     def _look_for_an_end(self, structure: Structure, seconds: float) -> None:
         plan, steps, samples = self._plan, self._recorder.steps, self._recorder.samples
@@ -249,11 +252,6 @@ class Reader:
             cut=self.stopped and self._fault is None,
             oddities=recorder.oddities(),
         )
-
-
-def _quietly(function: Callable[..., object], *given: Any) -> None:
-    with contextlib.suppress(Exception):
-        function(*given)
 
 
 def read(

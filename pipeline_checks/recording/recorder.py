@@ -9,15 +9,20 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline_checks.findings import Finding
-from pipeline_checks.loaders import tensor_of
-from pipeline_checks.loaders.base import Bundle, Structure, Tensor
+from pipeline_checks.loaders.base import Bundle, Structure
 from pipeline_checks.recording import padding
-from pipeline_checks.recording.columns import Buffer, ColumnBuilder, dtype_of, summarise
+from pipeline_checks.recording.columns import Buffer, ColumnBuilder, summarise
 from pipeline_checks.recording.data import ALL_LEAVES, Column, Epoch, Leaf, Place
-from pipeline_checks.recording.fingerprint import Rows, as_array, as_rows, combine, fingerprints
-from pipeline_checks.recording.layout import NOTHING, Layout, Path, name_of
+from pipeline_checks.recording.fingerprint import (
+    Rows,
+    combine,
+    fingerprints,
+    key_fingerprints,
+)
+from pipeline_checks.recording.layout import Layout, Path
 from pipeline_checks.recording.padding import Padding
-from pipeline_checks.recording.watchers import AliasWatcher, digest
+from pipeline_checks.recording.survey import Survey
+from pipeline_checks.recording.watchers import AliasWatcher
 
 Detail = Literal["count", "identity", "all"]
 """Sizes, shapes and devices; also what tells samples apart; also their values."""
@@ -25,37 +30,6 @@ Detail = Literal["count", "identity", "all"]
 LONG_RECORDING = 1_000_000
 _GROUP_BYTES = 1 << 19
 _GROUP_SAMPLES = 8192
-
-
-def key_fingerprints(key: Callable[[Any], Any], batch: Any, size: int, batched: bool) -> np.ndarray:
-    ids = key(batch)
-    if not batched:
-        return fingerprints(as_rows([ids]))
-    several = isinstance(ids, tuple) and all(getattr(tensor_of(x), "shape", ()) for x in ids)
-    parts = []
-    for part in ids if several and ids else [ids]:
-        found = tensor_of(part)
-        values = found.values() if found else part
-        got = (
-            len(values)
-            if (found.shape if found else isinstance(part, list | tuple | range))
-            else None
-        )
-        if got != size:
-            what = f"a single {type(part).__name__}" if got is None else f"{got:,} ids"
-            raise ValueError(
-                f"key returned {what} for a batch of {size:,} samples; pass a function that "
-                "returns one id per sample, such as lambda batch: batch['id']."
-            )
-        rows = as_rows(values)
-        parts.append(
-            fingerprints(
-                rows.ravel()
-                if np.shape(values[:1]) == (1, 1) and isinstance(rows, np.ndarray)
-                else rows
-            )
-        )
-    return combine(parts)
 
 
 def _joined(pieces: list[Rows]) -> list[Rows]:
@@ -74,12 +48,6 @@ def _joined(pieces: list[Rows]) -> list[Rows]:
     return groups
 
 
-def _shape_of(rows: list[Any]) -> tuple[int | None, ...]:
-    arrays = [row for row in rows if isinstance(row, np.ndarray)]
-    shapes = {row.shape for row in arrays if row.size} or {(None,) for _ in arrays}
-    return (len(rows), *(a if set(b) <= {a} else None for a, *b in zip(*shapes)))
-
-
 class Recorder:
     """Small batches are copied into a group and reduced together; large ones in place."""
 
@@ -95,19 +63,20 @@ class Recorder:
         self._detail, self._key, self._batched, self._paddings = detail, key, batched, paddings
         self.structure = Structure()
         self.layout: Layout | None = None
-        self.leaves: dict[Path, Leaf] = {}
+        self._survey = Survey({}, False)
         self.steps = self.samples = self._total = 0
         self._epochs: list[Epoch] = []
         self._builders: dict[Path, ColumnBuilder] = {}
         self._folded: list[Buffer] | None = None
         self._aliases: AliasWatcher | None = None
-        self._oddities: dict[Path, Finding] = {}
-        self._seen_shapes: set[tuple[Any, ...]] = set()
-        self._digests: dict[Path, bytes] = {}
         self._waiting: dict[Path, list[Rows]] = {}
         self._waiting_sizes: list[int] = []
         self._waiting_bytes = self._waiting_samples = 0
         self._left = False
+
+    @property
+    def leaves(self) -> dict[Path, Leaf]:
+        return self._survey.leaves
 
     @property
     def bundles_welcome(self) -> bool:
@@ -132,7 +101,7 @@ class Recorder:
                 )
             except (LookupError, TypeError, ValueError, AttributeError):
                 self._key = None
-        self.leaves = {path: Leaf(path, axis) for path, axis in self.layout.axes.items()}
+        self._survey = Survey(self.layout.axes, self._detail == "all")
         if self._detail == "all" or (self._detail == "identity" and self._key is None):
             for path, leaf in self.leaves.items():
                 if leaf.axis is not None:
@@ -156,10 +125,10 @@ class Recorder:
             self._aliases.see(batch)
         if self._key is not None and self._detail != "count":
             self._keys.extend(key_fingerprints(self._key, batch, size, bool(layout.batched)))
-        if found.keys() != self.leaves.keys():
-            self._note_structure(found)
-        for path, leaf in self.leaves.items():
-            self._add_leaf(leaf, found.get(path), sizes, size)
+        at = Place(len(self._epochs) + 1, self.steps + 1)
+        for path, rows in self._survey.see(found, sizes, at, self._builders).items():
+            self._waiting[path].append(rows)
+            self._waiting_bytes += _nbytes(rows)
         self.steps, self.samples = self.steps + len(sizes), self.samples + size
         self._waiting_sizes += sizes
         self._waiting_samples += size
@@ -168,67 +137,6 @@ class Recorder:
         else:  # the pipeline may refill its buffers before the group is reduced
             for pieces in self._waiting.values() if not native else ():
                 pieces[-1] = _copy(pieces[-1])
-
-    def _here(self, later: int = 0) -> Place:
-        return Place(len(self._epochs) + 1, self.steps + 1 + later)
-
-    def _odd(self, path: Path, what: str, fix: str) -> None:
-        here = self._here()
-        self._oddities.setdefault(
-            path, Finding("bad-shape", f"at {here}, {what}.", fix, epoch=here.epoch, step=here.step)
-        )
-
-    def _note_structure(self, found: dict[Path, Tensor]) -> None:
-        for path in found.keys() ^ self.leaves.keys():
-            verb = "gained" if path in found else "lost"
-            what = f"the batch has {verb} {name_of(path)}"
-            self._odd(path, what, "give every batch the same fields.")
-
-    def _add_leaf(self, leaf: Leaf, found: Tensor | None, sizes: list[int], size: int) -> None:
-        rows: Rows | None = None
-        if found is not None and found is not NOTHING:
-            if found.device and found.device not in leaf.devices:
-                leaf.devices[found.device] = self._here()
-            axis, shape = leaf.axis, found.shape
-            if axis is None:
-                self._add_constant(leaf, found)
-            elif shape[axis : axis + 1] != (size,):
-                what = f"{leaf.name} has shape {shape} in a batch of {size:,} samples"
-                self._odd(leaf.path, what, "cut every field of a batch with the same indices.")
-            elif leaf.path in self._builders:
-                rows = as_rows(found.values())
-                if not isinstance(rows, np.ndarray):
-                    shape = shape if len(shape) > 1 else _shape_of(rows)
-                elif axis:
-                    rows = np.moveaxis(rows, axis, 0)
-                if (dtype := dtype_of(rows)) and dtype not in leaf.dtypes:
-                    leaf.dtypes[dtype] = self._here()
-            if len(sizes) == 1:
-                self._note_shape(leaf, shape)
-            else:
-                for each in dict.fromkeys(sizes):
-                    self._note_shape(leaf, (each, *shape[1:]), sizes.index(each))
-        if leaf.path in self._builders:
-            rows = [None] * size if rows is None else rows
-            self._waiting[leaf.path].append(rows)
-            self._waiting_bytes += _nbytes(rows)
-
-    def _note_shape(self, leaf: Leaf, shape: tuple[int | None, ...], later: int = 0) -> None:
-        if shape not in leaf.shapes:
-            facts = {(leaf.path, len(shape), *axis) for axis in enumerate(shape or (None,))}
-            if not facts <= self._seen_shapes:
-                self._seen_shapes |= facts
-                leaf.shapes[shape] = self._here(later)
-
-    def _add_constant(self, leaf: Leaf, found: Tensor) -> None:
-        if self._detail != "all":
-            return
-        if leaf.constant:
-            leaf.constant = self._digests.setdefault(leaf.path, now := digest(found)) == now
-        value = as_array(found.values())
-        rows = as_rows(value[None] if isinstance(value, np.ndarray) else [value])
-        leaf.dtypes.setdefault(dtype_of(rows) or "object", self._here())
-        summarise(leaf, rows, lambda _: self._here())
 
     def _drop_disguised_constants(self) -> None:
         """Class weights can be as many as a batch has samples, but they never change."""
@@ -241,7 +149,7 @@ class Recorder:
             lead = [fingerprints(rows).tobytes() for rows in next(iter(self._waiting.values()))[:2]]
             if same and len(set(first.tolist())) > 1 and len(set(lead)) > 1:
                 self.leaves[path].axis = None
-                self._oddities.pop(path, None)
+                self._survey.oddities.pop(path, None)
                 del self._builders[path], self._waiting[path]
 
     def _reduce(self) -> None:
@@ -322,7 +230,7 @@ class Recorder:
 
     def oddities(self) -> list[Finding]:
         return [
-            *list(self._oddities.values())[:1],
+            *list(self._survey.oddities.values())[:1],
             *(self._aliases.findings() if self._aliases else ()),
         ]
 

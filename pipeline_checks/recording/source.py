@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.loaders.base import Tensor
 from pipeline_checks.recording.columns import Buffer
 from pipeline_checks.recording.data import ALL_LEAVES, Leaf, Recording
-from pipeline_checks.recording.fingerprint import Rows, as_rows, combine, fingerprints
+from pipeline_checks.recording.fingerprint import (
+    Rows,
+    as_rows,
+    combine,
+    fingerprints,
+    key_fingerprints,
+)
 from pipeline_checks.recording.layout import Layout, Path, name_of
 from pipeline_checks.recording.padding import unpadded
-from pipeline_checks.recording.recorder import key_fingerprints
 
 _CHUNK_ROWS = 1 << 16
 _CHUNK_VALUES = 1 << 21
@@ -33,8 +39,13 @@ def _as_delivered(rows: Rows, leaf: Leaf) -> Rows:
     return rows
 
 
+def _cut(leaf: Tensor, part: slice) -> Tensor:
+    rows = leaf.values()[part]
+    return Tensor((len(rows), *leaf.shape[1:]), leaf.device, lambda: rows)
+
+
 class Source:
-    def __init__(self, arrays: Any) -> None:
+    def __init__(self, arrays: Any, part: slice | None = None) -> None:
         self._arrays = arrays
         if isinstance(arrays, range):
             self._arrays = np.arange(arrays.start, arrays.stop, arrays.step)
@@ -46,17 +57,21 @@ class Source:
             ) from None
         leaves = layout.leaves(self._arrays)
         self.size = layout.count(leaves)
-        self._leaves = {path: leaf for path, leaf in leaves.items() if layout.axes[path] == 0}
+        self.leaves = {path: leaf for path, leaf in leaves.items() if layout.axes[path] == 0}
         lengths = {name_of(path): leaf.shape[0] for path, leaf in leaves.items() if leaf.shape}
         if not self.size or (isinstance(arrays, tuple) and len(set(lengths.values())) > 1):
             raise ValueError(
                 f"source has {' and '.join(f'{n:,}' for n in lengths.values())} rows; pass arrays "
                 "that all have one row per sample."
             )
+        self._part, self._all = part or slice(None), self.size
+        if part is not None:
+            self.leaves = {path: _cut(leaf, part) for path, leaf in self.leaves.items()}
+            self.size = layout.count(self.leaves)
         self._known: dict[Any, np.ndarray] = {}
 
     def _fits(self, path: Path, leaf: Leaf) -> bool:
-        rows = as_rows(self._leaves[path].values()[:1])
+        rows = as_rows(self.leaves[path].values()[:1])
         if not isinstance(rows, np.ndarray):
             return not leaf.numeric or isinstance(rows[0], np.ndarray)
         if None in leaf.shape or not leaf.numeric:
@@ -74,16 +89,16 @@ class Source:
             lambda a, b: True,
         ]
         for alike in tests:
-            for path in self._leaves:
+            for path in self.leaves:
                 for leaf in delivered:
                     free = leaf.path not in pairs and path not in pairs.values()
                     if free and alike(path, leaf.path) and self._fits(path, leaf):
                         pairs[leaf.path] = path
-        return pairs if len(pairs) == min(len(delivered), len(self._leaves)) else {}
+        return pairs if len(pairs) == min(len(delivered), len(self.leaves)) else {}
 
     def _chunks(self, leaves: dict[Path, Leaf]) -> Iterator[np.ndarray]:
-        values = {path: self._leaves[path].values() for path in leaves}
-        widest = max(math.prod(n or 1 for n in self._leaves[path].shape[1:]) for path in leaves)
+        values = {path: self.leaves[path].values() for path in leaves}
+        widest = max(math.prod(n or 1 for n in self.leaves[path].shape[1:]) for path in leaves)
         step = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // widest))
         for start in range(0, self.size, step):
             hashes = []
@@ -113,22 +128,23 @@ class Source:
     @property
     def numeric(self) -> bool:
         """It holds the data, or indices into it, and not the names of files."""
-        firsts = (as_rows(leaf.values()[:1]) for leaf in self._leaves.values())
+        firsts = (as_rows(leaf.values()[:1]) for leaf in self.leaves.values())
         return all(isinstance(first, np.ndarray) for first in firsts)
 
     def own_fingerprints(self) -> np.ndarray:
         """Each row's fingerprint, whatever the pipeline makes of it."""
-        return combine(fingerprints(as_rows(leaf.values())) for leaf in self._leaves.values())
+        return combine(fingerprints(as_rows(leaf.values())) for leaf in self.leaves.values())
 
     def keys(self, key: Callable[[Any], Any]) -> np.ndarray | None:
         """Each row's id: `key` of the arrays, or the one array itself if it lists the ids."""
         if key not in self._known:
-            only, *others = self._leaves.values()
-            if not others and len(only.shape) == 1 and () in self._leaves:
+            only, *others = self.leaves.values()
+            if not others and len(only.shape) == 1 and () in self.leaves:
                 self._known[key] = fingerprints(as_rows(only.values()))
             else:
                 try:
-                    self._known[key] = key_fingerprints(key, self._arrays, self.size, True)
+                    ids = key_fingerprints(key, self._arrays, self._all, True)
+                    self._known[key] = ids[self._part]
                 except (LookupError, TypeError, ValueError, AttributeError):
                     return None  # the pipeline adds the ids itself
         return self._known[key]

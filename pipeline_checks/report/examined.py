@@ -27,8 +27,7 @@ def publish(subjects: Sequence[tuple[str, Subject]]) -> None:
         try:
             drawn = sketch(subject)
         except Exception as error:  # asking for a report must not change a verdict
-            note = f"the plots for {call} were left out: {type(error).__name__}: {error}"
-            events.publish({"kind": "note", "notes": [note]})
+            events.note(f"the plots for {call} were left out: {type(error).__name__}: {error}")
             continue
         if drawn:
             events.publish({"kind": "sketch", "name": name, "call": call, "where": where, **drawn})

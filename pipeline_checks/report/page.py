@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from importlib import resources
 
 from pipeline_checks.display import Table, as_html, count, listing, one_line
+from pipeline_checks.events import Record
 from pipeline_checks.report.captions import caption
 from pipeline_checks.report.cards import finding_html, unchecked_html
-from pipeline_checks.report.run import HANDLED, Entry, Record, Run, heading
+from pipeline_checks.report.run import HANDLED, Entry, Run, heading
 
 _MOST_PLOTS = 100
 _MOST_OPEN = 20

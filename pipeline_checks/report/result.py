@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline_checks.display import count
+from pipeline_checks.display import count, in_notebook
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.report.cards import finding_html, unchecked_html
 from pipeline_checks.report.run import finding_record
@@ -27,11 +27,9 @@ class Report:
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
-        return (
-            # The classes keep a notebook from setting the text between dollar signs as maths.
-            '<div class="tex2jax_ignore mathjax_ignore">'
+        return in_notebook(
             f"<p><b>{count(len(self.findings), 'finding')}</b></p>"
-            f"{''.join(map(finding_html, self.findings))}{unchecked_html(self.unchecked)}</div>"
+            f"{''.join(map(finding_html, self.findings))}{unchecked_html(self.unchecked)}"
         )
 
     def _record_(self) -> dict[str, Any]:

@@ -6,11 +6,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
+from pipeline_checks.events import Record
 from pipeline_checks.findings import Finding
 
-Record = dict[str, Any]
 OUTCOMES = ("failed", "error", "xpassed", "xfailed", "passed", "skipped")
 """In the order of the report. A test has the first that any of its phases had."""
 HANDLED = "Caught by the test, or returned to it by an audit"

@@ -9,10 +9,9 @@ from typing import Any
 from pipeline_checks import arguments, events
 from pipeline_checks.display import count, listing
 from pipeline_checks.findings import Finding, PipelineAssertionError, public
-from pipeline_checks.timing import host
 from pipeline_checks.timing.passes import Step
 from pipeline_checks.timing.results import Comparison
-from pipeline_checks.timing.rounds import Race
+from pipeline_checks.timing.rounds import Race, measuring
 from pipeline_checks.timing.runner import Runner
 
 Steps = Step | Mapping[str, Step | None] | None
@@ -69,7 +68,7 @@ def measure(
         )
         for name, pipeline in variants.items()
     }
-    with host.alone():
+    with measuring(*runners.values()):
         timings = {name: runner.prepare() for name, runner in runners.items()}
         if same_data:
             _require_same_data(runners, baseline)

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline_checks import arguments
-from pipeline_checks.display import count, listing
+from pipeline_checks.display import count, listing, size
 from pipeline_checks.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.loaders import call_factory
-from pipeline_checks.timing.sheet import size
 
 _LARGE_CONSTANT_BYTES = 4096
 
@@ -146,7 +145,7 @@ def _watch_jax(growth: _Growth) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watch_torch(growth: _Growth) -> Iterator[None]:
-    def compiled() -> int:  # the one use of a private part of torch in this package
+    def compiled() -> int:
         utilities = sys.modules.get("torch._dynamo.utils")
         return utilities.counters["stats"]["unique_graphs"] if utilities else 0
 

@@ -17,12 +17,11 @@ import numpy as np
 import psutil
 
 from pipeline_checks import arguments
-from pipeline_checks.display import listing
+from pipeline_checks.display import listing, size
 from pipeline_checks.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.loaders import call_factory, is_factory, takes_epoch
 from pipeline_checks.recording import Plan, Recording, read
 from pipeline_checks.recording.reader import Reader, given_up
-from pipeline_checks.timing.sheet import size
 
 _SAMPLE_SECONDS = 0.01
 _GROWTH_BYTES = 2**20

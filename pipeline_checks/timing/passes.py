@@ -58,6 +58,9 @@ class Loop:
         self._numbered = is_factory(pipeline) and takes_epoch(pipeline)
         self.loader: Loader | None = None if is_factory(pipeline) else loader_for(pipeline)
 
+    def finish(self) -> bool:
+        return self.loader is not None and self.loader.finish()
+
     def bare(self) -> Pass:
         """A pass with no clock inside it."""
         made, step = Pass(), self._step
@@ -108,7 +111,9 @@ class Loop:
             start = perf_counter()
             built = guard(self._pipeline, *arguments)
             made.seconds = perf_counter() - start
-            self.loader = loader_for(built)
+            if self.loader is None or built is not self.loader.pipeline:
+                self.finish()
+                self.loader = loader_for(built)
         loader = self.loader
         assert loader is not None
         start = perf_counter()

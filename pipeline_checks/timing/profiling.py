@@ -8,7 +8,7 @@ from typing import Any
 from pipeline_checks import arguments, events
 from pipeline_checks.findings import public
 from pipeline_checks.loaders import call_factory, is_factory
-from pipeline_checks.timing import host
+from pipeline_checks.timing.rounds import measuring
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.result import Profile
 
@@ -41,7 +41,7 @@ def profile(
             "DataLoader. For Python code, use cProfile."
         )
     runner = Runner(pipeline, steps=steps, device=device, batched=False, timeout=timeout)
-    with host.alone():
+    with measuring(runner):
         runner.prepare()
         result = by_stage(pipeline, runner, max_seconds)
     events.publish(result)

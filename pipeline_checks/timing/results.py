@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline_checks import arguments, events
-from pipeline_checks.display import Table, count, listing
+from pipeline_checks.display import Table, count, duration, listing, rate
 from pipeline_checks.findings import Finding, PipelineAssertionError, Unchecked, public
 from pipeline_checks.timing import host
 from pipeline_checks.timing.rounds import Race
-from pipeline_checks.timing.sheet import Sheet, Shown, duration, rate
+from pipeline_checks.timing.sheet import Sheet, Shown
 from pipeline_checks.timing.statistics import Estimate, Verdict
 
 _MORE_TIME = "raise max_seconds, shorten the rounds with steps=, or use a quieter machine."
@@ -159,7 +159,7 @@ class Comparison(Shown, Mapping[str, Timing]):
             raise ValueError(f"{name!r} {what}; pass one of {listing(map(repr, others))}.")
         if not self._timed:
             reason = f"the speed of {name!r} was not judged, because benchmarks are disabled."
-            events.publish(Unchecked("undecided", reason, "--benchmark-enable"))
+            events.note(str(Unchecked("undecided", reason, "--benchmark-enable")))
             return None
         self._refine(lambda estimates: settled(estimates[name]))
         return self._estimate(name)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
+from pipeline_checks.recording.progress import Progress
 from pipeline_checks.timing import host
 from pipeline_checks.timing.statistics import Estimate, estimate, risk_at
 
@@ -25,6 +27,18 @@ class Entrant(Protocol):
 
     def round(self) -> float:
         """Make one pass, and return the seconds that it took."""
+
+    def rest(self) -> None:
+        """Release what the passes have left running."""
+
+
+@contextlib.contextmanager
+def measuring(*entrants: Entrant) -> Iterator[None]:
+    """Has the machine alone, and leaves nothing running."""
+    with host.alone(), contextlib.ExitStack() as stack:
+        for entrant in entrants:
+            stack.callback(entrant.rest)
+        yield
 
 
 class Race:
@@ -55,14 +69,16 @@ class Race:
 
     def run(self, settled: Callable[[Mapping[str, Estimate]], bool]) -> None:
         """Add rounds until `settled` says so or time is up. It can be called again, for more."""
-        with host.alone():
+        with measuring(*self.entrants.values()), contextlib.closing(Progress()) as progress:
             while not self.over and not (self.estimates and settled(self.estimates)):
-                self._advance()
+                self._advance(progress)
 
-    def _advance(self) -> None:
+    def _advance(self, progress: Progress) -> None:
         """Add rounds up to the next look, and take it."""
         while True:
             self._round()
+            if progress.due:
+                progress.show(f"timing for up to {self.max_seconds:g} s: round {self.rounds:,}")
             no_time = self.elapsed * (1 + 1 / self.rounds) > self.max_seconds
             if self.rounds >= MAX_ROUNDS or (no_time and self.rounds >= MIN_ROUNDS):
                 self.over = True

@@ -56,6 +56,11 @@ class Runner:
         self.samples = self.batches = 0
         self.ids = np.empty(0, np.uint64)
         self._pace = 0.0
+        self._cold = False
+
+    def rest(self) -> None:
+        """End the workers that passes have left running. More rounds may follow."""
+        self._cold |= self._loop.finish()
 
     def prepare(self) -> Timing:
         """Warm up and count, then clock each batch of one pass. That pass is the only round."""
@@ -78,6 +83,9 @@ class Runner:
         )
 
     def round(self) -> float:
+        if self._cold:
+            self._cold = False
+            self.clocked()  # starts them again
         # A timed pass reports no progress, so the limit is for all of it.
         made = self._guarded(lambda guard: guard(self._loop.bare), self._timeout + 10 * self._pace)
         return max(made.seconds, 1e-9) * self.batches / made.batches

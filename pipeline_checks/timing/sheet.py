@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline_checks.display import Table, as_html, one_line
+from pipeline_checks.display import Table, as_html, in_notebook, one_line
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,7 @@ class Sheet:
 
     def html(self) -> str:
         notes = "".join(f"<p>{as_html(note)}</p>" for note in self.notes)
-        body = f"<p>{as_html(self.title)}</p>{self.table.html()}{notes}"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # `$` is not maths
+        return in_notebook(f"<p>{as_html(self.title)}</p>{self.table.html()}{notes}")
 
 
 class Shown:
@@ -49,22 +48,3 @@ class Shown:
 
     def _repr_html_(self) -> str:
         return self._sheet().html()
-
-
-def duration(seconds: float) -> str:
-    """`1.50 s`, `12.3 ms`, `450 us`."""
-    if not seconds:
-        return "0"
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    value = seconds * scale
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
-
-
-def rate(per_second: float) -> str:
-    return f"{per_second:,.{0 if per_second >= 100 else 2}f}"
-
-
-def size(amount: float) -> str:
-    """`512.0 KiB`, `1.5 GiB`."""
-    power = 3 if abs(amount) >= 2**30 else 2 if abs(amount) >= 2**20 else 1
-    return f"{amount / 1024**power:,.1f} {' KMG'[power]}iB"

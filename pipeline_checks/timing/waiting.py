@@ -6,11 +6,11 @@ import statistics
 from typing import Any
 
 from pipeline_checks import arguments
+from pipeline_checks.display import duration
 from pipeline_checks.findings import Finding, PipelineAssertionError, public
-from pipeline_checks.timing import host
 from pipeline_checks.timing.passes import Step
+from pipeline_checks.timing.rounds import measuring
 from pipeline_checks.timing.runner import Runner
-from pipeline_checks.timing.sheet import duration
 
 _LEAD, _MOST_PASSES = 3, 11
 
@@ -37,7 +37,7 @@ def assert_not_input_bound(
         pipeline, step=step, steps=steps_per_epoch, steps_name="steps_per_epoch", device=device,
         batched=False, timeout=timeout,
     )  # fmt: skip
-    with host.alone():
+    with measuring(runner):
         timing = runner.prepare()
         shares = [timing.wait_share or 0.0]
         while len(shares) < _MOST_PASSES:

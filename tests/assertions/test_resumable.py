@@ -12,6 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import pipeline_checks as pc
+from tests.support import failure
 
 SIZE, BATCH = 40, 4
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes|set_vital)")
@@ -49,70 +50,70 @@ def test_a_whole_state_passes(size):
     pc.assert_resumable(lambda: Handmade(size=size))
 
 
-def test_wrong_at_the_start(fails):
-    with fails("not-resumable", "before the first step", "step 2 in place of epoch 1, step 1"):
+def test_wrong_at_the_start():
+    with failure("not-resumable", "before the first step", "step 2 in place of epoch 1, step 1"):
         pc.assert_resumable(lambda: Handmade(ahead=BATCH))
 
 
-def test_wrong_mid_epoch(fails):
-    with fails("not-resumable", "after epoch 1, step 5", "step 1 in place of") as failure:
+def test_wrong_mid_epoch():
+    with failure("not-resumable", "after epoch 1, step 5", "step 1 in place of") as caught:
         pc.assert_resumable(lambda: Handmade(forget=["position"]))
-    finding = failure.value.findings[0]
+    finding = caught.value.findings[0]
     assert (finding.epoch, finding.step) == (1, 6)
 
 
-def test_wrong_only_at_the_last_step(fails):
+def test_wrong_only_at_the_last_step():
     class Wraps(Handmade):
         def state_dict(self):
             return {"epoch": self.epoch, "position": self.position % SIZE}
 
-    with fails("not-resumable", "after epoch 1, step 10", "in place of epoch 2, step 1"):
+    with failure("not-resumable", "after epoch 1, step 10", "in place of epoch 2, step 1"):
         pc.assert_resumable(Wraps)
 
 
-def test_wrong_only_when_saved_in_a_later_epoch(fails):
-    with fails("not-resumable", "after epoch 2, step 5", "epoch 1, step 6 in place of epoch 2"):
+def test_wrong_only_when_saved_in_a_later_epoch():
+    with failure("not-resumable", "after epoch 2, step 5", "epoch 1, step 6 in place of epoch 2"):
         pc.assert_resumable(lambda: Handmade(forget=["epoch"]))
 
 
-def test_key_compares_only_the_ids(fails):
+def test_key_compares_only_the_ids():
     noise = np.random.default_rng(0)
 
     class Augmented(Handmade):
         def __iter__(self):
             return ({"id": ids, "x": noise.random(len(ids))} for ids in super().__iter__())
 
-    with fails("not-resumable", "in batch['x']", "pass key="):
+    with failure("not-resumable", "in batch['x']", "pass key="):
         pc.assert_resumable(Augmented)
     pc.assert_resumable(Augmented, key=lambda batch: batch["id"])
-    with fails("not-resumable", "in place of"):
+    with failure("not-resumable", "in place of"):
         pc.assert_resumable(lambda: Augmented(["position"]), key=lambda batch: batch["id"])
 
 
-def test_a_state_that_cannot_be_loaded(fails):
+def test_a_state_that_cannot_be_loaded():
     class Refuses(Handmade):
         def load_state_dict(self, state):
             raise KeyError("offset")
 
-    with fails("not-resumable", "cannot be restored", "KeyError: 'offset'"):
+    with failure("not-resumable", "cannot be restored", "KeyError: 'offset'"):
         pc.assert_resumable(Refuses)
 
 
-def test_a_restore_that_hangs(fails):
+def test_a_restore_that_hangs():
     class Hangs(Handmade):
         def load_state_dict(self, state):
             threading.Event().wait()
 
-    with fails("stalls", "epoch 1, step 1"):
+    with failure("stalls", "epoch 1, step 1"):
         pc.assert_resumable(Hangs, timeout=1)
 
 
-def test_nothing_passes_without_evidence(fails):
-    with fails("empty"):
+def test_nothing_passes_without_evidence():
+    with failure("empty"):
         pc.assert_resumable(lambda: Handmade(size=0))
-    with fails("not-resumable", "neither get_state() nor state_dict()"):
+    with failure("not-resumable", "neither get_state() nor state_dict()"):
         pc.assert_resumable(lambda: [np.arange(4)])
-    with fails("undecided", "all its batches are the same"):
+    with failure("undecided", "all its batches are the same"):
         pc.assert_resumable(lambda: tf.data.Dataset.from_tensors([1]).repeat(), steps_per_epoch=4)
 
 
@@ -148,10 +149,10 @@ def test_tf_data_resumes(build):
 
 
 @pytest.mark.parametrize("repeats", [1, None])
-def test_tf_data_unseeded_shuffle_parts_at_the_epochs_end(fails, repeats):
-    with fails("not-resumable", "has no seed") as failure:
+def test_tf_data_unseeded_shuffle_parts_at_the_epochs_end(repeats):
+    with failure("not-resumable", "has no seed") as caught:
         pc.assert_resumable(lambda: numbers().shuffle(SIZE).batch(BATCH).repeat(repeats))
-    assert failure.value.findings[0].stage == "shuffle(40)"
+    assert caught.value.findings[0].stage == "shuffle(40)"
 
 
 def test_tf_data_stream_without_a_size():
@@ -181,18 +182,18 @@ def in_python(x):
         ),
     ],
 )
-def test_tf_data_names_the_stage_that_cannot_be_saved(fails, build, stage):
-    with fails("not-resumable", "cannot be saved") as failure:
+def test_tf_data_names_the_stage_that_cannot_be_saved(build, stage):
+    with failure("not-resumable", "cannot be saved") as caught:
         pc.assert_resumable(build)
-    assert failure.value.findings[0].stage == stage
+    assert caught.value.findings[0].stage == stage
 
 
-def test_tf_data_state_that_is_ignored_is_still_caught(fails):
+def test_tf_data_state_that_is_ignored_is_still_caught():
     options = tf.data.Options()
     options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-    with fails("not-resumable", "differs from the unbroken run") as failure:
+    with failure("not-resumable", "differs from the unbroken run") as caught:
         pc.assert_resumable(lambda: numbers().map(jitter).batch(BATCH).with_options(options))
-    assert failure.value.findings[0].stage == "map(jitter)"
+    assert caught.value.findings[0].stage == "map(jitter)"
 
 
 def grain_loader():
@@ -222,9 +223,9 @@ def test_grain_iterator_resumes():
     pc.assert_resumable(lambda: iter(grain_stream()), steps_per_epoch=10)
 
 
-def test_grain_seeded_anew_by_each_run(fails):
+def test_grain_seeded_anew_by_each_run():
     seeds = itertools.count()
-    with fails("not-resumable", "epoch 1, step 1"):
+    with failure("not-resumable", "epoch 1, step 1"):
         pc.assert_resumable(lambda: grain_stream(next(seeds)))
 
 
@@ -245,19 +246,19 @@ def test_stateful_loader_with_its_own_shuffle_resumes():
     pc.assert_resumable(lambda: StatefulDataLoader(tensors(), BATCH, shuffle=True))
 
 
-def test_stateful_loader_over_a_sampler_without_state(fails):
+def test_stateful_loader_over_a_sampler_without_state():
     def build():
         generator = torch.Generator().manual_seed(0)
         sampler = data.RandomSampler(tensors(), generator=generator)
         return StatefulDataLoader(tensors(), BATCH, sampler=sampler)
 
-    with fails("not-resumable", "after epoch 2, step 5") as failure:
+    with failure("not-resumable", "after epoch 2, step 5") as caught:
         pc.assert_resumable(build)
-    assert failure.value.findings[0].stage == "RandomSampler"
+    assert caught.value.findings[0].stage == "RandomSampler"
 
 
-def test_plain_data_loader_has_no_state(fails):
-    with fails("not-resumable", "A DataLoader keeps no state", "StatefulDataLoader"):
+def test_plain_data_loader_has_no_state():
+    with failure("not-resumable", "A DataLoader keeps no state", "StatefulDataLoader"):
         pc.assert_resumable(lambda: data.DataLoader(tensors(), BATCH))
 
 
@@ -270,11 +271,11 @@ def test_hugging_face_stream_resumes():
     pc.assert_resumable(lambda: StatefulDataLoader(table().to_iterable_dataset(4), BATCH))
 
 
-def test_hugging_face_shuffle_buffer_is_lost(fails):
-    with fails("not-resumable", "shuffle buffer"):
+def test_hugging_face_shuffle_buffer_is_lost():
+    with failure("not-resumable", "shuffle buffer"):
         pc.assert_resumable(lambda: table().to_iterable_dataset().shuffle(seed=0, buffer_size=8))
 
 
-def test_hugging_face_table_has_no_state(fails):
-    with fails("not-resumable", "to_iterable_dataset()"):
+def test_hugging_face_table_has_no_state():
+    with failure("not-resumable", "to_iterable_dataset()"):
         pc.assert_resumable(table)

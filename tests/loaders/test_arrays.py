@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import pipeline_checks as pc
+from tests.support import failure
 
 X = np.random.default_rng(0).random((60, 6), np.float32)
 Y = np.arange(60) % 3
@@ -24,11 +25,11 @@ def test_a_jax_key_that_is_never_split(blamed):
     assert blamed(jax_epoch, source={"x": X, "y": Y}) == []
 
 
-def test_the_device_of_jax_arrays(fails):
+def test_the_device_of_jax_arrays():
     with jax.default_device(jax.devices("cpu")[0]):
         batches = jax_epoch(0)
     pc.assert_on_device(batches, "cpu:0")
-    with fails("wrong-device", "batch['x'] is on cpu:0"):
+    with failure("wrong-device", "batch['x'] is on cpu:0"):
         pc.assert_on_device(batches, "gpu")
 
 
@@ -37,10 +38,10 @@ def test_the_device_of_jax_arrays(fails):
     [lambda: jnp.asarray(X, jnp.bfloat16), lambda: jax.random.split(jax.random.key(0), 60)],
     ids=["bfloat16", "keys"],
 )
-def test_jax_types_that_numpy_lacks(fails, make):
+def test_jax_types_that_numpy_lacks(make):
     rows = make()
     pc.assert_epoch_coverage([rows[:30], rows[30:]], size=60)
-    with fails("duplicate-samples"):
+    with failure("duplicate-samples"):
         pc.assert_epoch_coverage([rows[:30], rows[:30]], size=60)
 
 
@@ -68,14 +69,14 @@ def test_the_index_of_a_frame_is_no_part_of_a_sample(frame):
     pc.assert_healthy(epoch, size=60, allow_nan=["count", "flag"])
 
 
-def test_loc_includes_the_end_of_its_slice(frame, fails):
-    with fails("duplicate-samples", "step 1 and step 2"):
+def test_loc_includes_the_end_of_its_slice(frame):
+    with failure("duplicate-samples", "step 1 and step 2"):
         pc.assert_epoch_coverage([frame.loc[at : at + 10] for at in STARTS], source=frame)
 
 
-def test_a_column_is_named_in_a_finding(frame, fails):
+def test_a_column_is_named_in_a_finding(frame):
     frame.loc[33, "x"] = np.nan
-    with fails("non-finite", "batch['x']", "step 4"):
+    with failure("non-finite", "batch['x']", "step 4"):
         pc.assert_healthy([frame[["x", "name"]].iloc[at : at + 10] for at in STARTS], role="eval")
 
 
@@ -92,12 +93,12 @@ def hdf5(tmp_path):
         yield file
 
 
-def test_hdf5_datasets_serve_as_the_source(hdf5, fails):
+def test_hdf5_datasets_serve_as_the_source(hdf5):
     def batches(width):
         return [(hdf5["x"][at : at + width], hdf5["y"][at : at + width]) for at in STARTS]
 
     pc.assert_epoch_coverage(batches(10), source=(hdf5["x"], hdf5["y"]))
-    with fails("missing-samples", "54 of the 60", "9, 19"):
+    with failure("missing-samples", "54 of the 60", "9, 19"):
         pc.assert_epoch_coverage(batches(9), source=(hdf5["x"], hdf5["y"]))
 
 
@@ -107,11 +108,11 @@ def test_hdf5_groups_as_batches(hdf5):
     pc.assert_epoch_coverage(hdf5["batches"].values(), source={"x": X, "y": Y})
 
 
-def test_hdf5_indices_that_are_sorted_for_the_features_only(hdf5, fails):
+def test_hdf5_indices_that_are_sorted_for_the_features_only(hdf5):
     def batches(arrange):
         order = np.random.default_rng(0).permutation(60).reshape(6, 10)
         return [(hdf5["x"][np.sort(chosen)], Y[arrange(chosen)]) for chosen in order]
 
     pc.assert_aligned(batches(np.sort), source=(X, Y))
-    with fails("misaligned"):
+    with failure("misaligned"):
         pc.assert_aligned(batches(np.asarray), source=(X, Y))

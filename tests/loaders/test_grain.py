@@ -4,6 +4,7 @@ import pytest
 
 import pipeline_checks as pc
 from pipeline_checks.loaders import loader_for
+from tests.support import failure
 
 X = np.random.default_rng(0).random((60, 6))
 IN_THIS_THREAD = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
@@ -40,17 +41,17 @@ def test_an_endless_stream_needs_steps(blamed, build, stage):
     assert blamed(build(), steps_per_epoch=6, loop="stream") == []
 
 
-def test_the_size_comes_from_the_pipeline(fails):
+def test_the_size_comes_from_the_pipeline():
     pc.assert_epoch_coverage(data_loader(num_epochs=1))
     pc.assert_epoch_coverage(batched(rows().seed(0).shuffle().map(np.negative)))
-    with fails("missing-samples", "56 of the 60"):
+    with failure("missing-samples", "56 of the 60"):
         pc.assert_epoch_coverage(rows().batch(8, drop_remainder=True))
 
 
-def test_slices_are_shards(fails):
+def test_slices_are_shards():
     pc.assert_epoch_coverage(batched(rows()[1::2]))
     pc.assert_shards_partition([batched(rows().shuffle(0)[n::2]) for n in (0, 1)], source=X)
-    with fails("shard-overlap"):
+    with failure("shard-overlap"):
         pc.assert_shards_partition([batched(rows().shuffle(n)[n::2]) for n in (0, 1)])
 
 

@@ -8,6 +8,7 @@ from torch.utils import data
 
 import pipeline_checks as pc
 from pipeline_checks.loaders import loader_for
+from tests.support import failure
 
 X = np.random.default_rng(0).random((60, 6))
 
@@ -22,10 +23,10 @@ def stream(table):
 
 
 @pytest.mark.parametrize("form", [None, "numpy", "torch"])
-def test_rows_are_samples_and_batches_are_batches(table, fails, form):
+def test_rows_are_samples_and_batches_are_batches(table, form):
     pc.assert_epoch_coverage(table.with_format(form))
     pc.assert_epoch_coverage(lambda: table.with_format(form).iter(8), size=60)
-    with fails("missing-samples", "56 of the 60"):
+    with failure("missing-samples", "56 of the 60"):
         pc.assert_epoch_coverage(lambda: table.with_format(form).iter(8, True), size=60)
 
 
@@ -41,11 +42,11 @@ def test_a_stream_reshuffles_only_on_set_epoch(table, blamed):
     assert blamed(lambda epoch: rows.set_epoch(epoch) or rows, size=60) == []
 
 
-def test_a_split_after_the_shuffle_leaks(table, fails):
+def test_a_split_after_the_shuffle_leaks(table):
     def by_epoch(rows):
         return lambda epoch: rows.set_epoch(epoch) or rows
 
-    with fails("leakage"):
+    with failure("leakage"):
         pc.assert_disjoint(by_epoch(stream(table).skip(20)), by_epoch(stream(table).take(20)))
     split = table.train_test_split(20, seed=0)
     pc.assert_disjoint(by_epoch(stream(split["train"])), split["test"])

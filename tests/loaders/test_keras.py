@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import pipeline_checks as pc
 from pipeline_checks.loaders import loader_for
+from tests.support import failure
 
 X = np.random.default_rng(0).random((60, 4, 4, 1), np.float32)
 Y = np.arange(60) % 3
@@ -52,12 +53,12 @@ def test_fit_does_not_shuffle_within_batches(blamed):
     assert blamed(Batches(), source=(X, Y)) == []
 
 
-def test_a_length_that_is_rounded_down(fails):
-    with fails("missing-samples", "56 of the 60"):
+def test_a_length_that_is_rounded_down():
+    with failure("missing-samples", "56 of the 60"):
         pc.assert_epoch_coverage(Batches(steps=7), size=60)
 
 
-def test_a_dataset_without_a_length_needs_steps(fails):
+def test_a_dataset_without_a_length_needs_steps():
     class Endless(Batches):
         num_batches = None
 
@@ -65,14 +66,14 @@ def test_a_dataset_without_a_length_needs_steps(fails):
             return super().__getitem__(index % 8)
 
     pc.assert_no_out_of_range(Endless(), steps_per_epoch=20)
-    with fails("never-ends"):
+    with failure("never-ends"):
         pc.assert_no_out_of_range(Endless())
 
 
-def test_a_flow_ends_at_its_length(fails):
+def test_a_flow_ends_at_its_length():
     pc.assert_healthy(flow())
     pc.assert_epoch_coverage(flow(), source=(X, Y))
-    with fails("runs-out", "step 9"):
+    with failure("runs-out", "step 9"):
         pc.assert_no_out_of_range(flow(), steps_per_epoch=9)
 
 

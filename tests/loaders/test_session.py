@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import pipeline_checks as pc
+from tests.support import failure
 
 v1 = tf.compat.v1
 X = np.random.default_rng(0).random((40, 3), np.float32)
@@ -37,18 +38,18 @@ def test_a_seeded_shuffle_starts_over_with_its_initializer(session, blamed):
     assert blamed(pipeline(None), source=X) == []
 
 
-def test_a_one_shot_iterator_lasts_one_epoch(session, fails):
+def test_a_one_shot_iterator_lasts_one_epoch(session):
     def pipeline():
         return pc.from_session(session, v1.data.make_one_shot_iterator(batches()).get_next())
 
     pc.assert_epoch_coverage(pipeline(), source=X)
-    with fails("runs-out", "epoch 2, step 1"):
+    with failure("runs-out", "epoch 2, step 1"):
         pc.assert_no_out_of_range(pipeline(), epochs=2)
 
 
-def test_an_iterator_that_is_not_initialised(session, fails):
+def test_an_iterator_that_is_not_initialised(session):
     batch = v1.data.make_initializable_iterator(batches()).get_next()
-    with fails("pipeline-error", "initializer="):
+    with failure("pipeline-error", "initializer="):
         pc.assert_batch_count(pc.from_session(session, batch), 5)
 
 
@@ -81,32 +82,34 @@ def test_two_pipelines_in_one_graph(session):
 
 
 @pytest.mark.parametrize("variables", [0, 1], ids=["no other variable", "another variable"])
-def test_uninitialised_local_variables(session, fails, variables):
+def test_uninitialised_local_variables(session, variables):
     """TensorFlow words its error in two ways."""
     batch = queue()
     session.run([v1.Variable(0).initializer for _ in range(variables)])
-    with fails("pipeline-error", "limit_epochs", "run tf.compat.v1.local_variables_initializer()"):
+    with failure(
+        "pipeline-error", "limit_epochs", "run tf.compat.v1.local_variables_initializer()"
+    ):
         pc.assert_batch_count(pc.from_session(session, batch), 5)
 
 
-def test_uninitialised_global_variables(session, fails):
+def test_uninitialised_global_variables(session):
     batch = queue(epochs=None) * v1.Variable(2.0, name="scale")
-    with fails("pipeline-error", "scale", "run tf.compat.v1.global_variables_initializer()"):
+    with failure("pipeline-error", "scale", "run tf.compat.v1.global_variables_initializer()"):
         pc.assert_batch_count(pc.from_session(session, batch), 5)
 
 
-def test_the_true_cause_of_an_early_end(session, fails):
+def test_the_true_cause_of_an_early_end(session):
     rows = X.copy()
     rows[20] = np.nan
     batch = queue(rows, None, lambda row: tf.debugging.check_numerics(row, "a bad row"))
-    with fails("pipeline-error", "InvalidArgumentError", "a bad row"):
+    with failure("pipeline-error", "InvalidArgumentError", "a bad row"):
         pc.assert_no_out_of_range(pc.from_session(session, batch), steps_per_epoch=5)
 
 
-def test_the_true_cause_comes_from_the_users_coordinator(session, fails):
+def test_the_true_cause_comes_from_the_users_coordinator(session):
     batch, coordinator = queue(), tf.train.Coordinator()
     v1.train.start_queue_runners(session, coordinator)
-    with fails("pipeline-error", "local_variables_initializer()"):
+    with failure("pipeline-error", "local_variables_initializer()"):
         pc.assert_batch_count(pc.from_session(session, batch, coordinator=coordinator), 5)
     with pytest.raises(tf.errors.OpError):
         coordinator.join()
@@ -121,9 +124,9 @@ def test_the_users_own_runners_keep_running(session):
     coordinator.join()
 
 
-def test_runners_that_nobody_starts(session, fails):
+def test_runners_that_nobody_starts(session):
     pipeline = pc.from_session(session, queue(epochs=None), start_queue_runners=False)
-    with fails("stalls", "epoch 1, step 1", "start_queue_runners(session)"):
+    with failure("stalls", "epoch 1, step 1", "start_queue_runners(session)"):
         pc.assert_batch_count(pipeline, 5, timeout=0.5)
     for thread in threading.enumerate():
         if thread.name.startswith("pipeline-checks"):

@@ -7,6 +7,7 @@ import tensorflow as tf
 import pipeline_checks as pc
 from pipeline_checks.loaders import loader_for
 from pipeline_checks.loaders.tensorflow import private
+from tests.support import failure
 
 X = np.random.default_rng(0).random((200, 3), np.float32)
 
@@ -71,11 +72,11 @@ def test_the_device_scope():
 @pytest.mark.parametrize(
     "name", ["graph_of", "source_arrays", "Canceller", "device_scope", "resource", "release"]
 )
-def test_the_verdict_stands_when_a_private_part_has_moved(monkeypatch, fails, name):
+def test_the_verdict_stands_when_a_private_part_has_moved(monkeypatch, name):
     def moved(*_):
         raise AttributeError(name)
 
     monkeypatch.setattr(private, name, moved)
     pc.assert_healthy(rows().shuffle(200, seed=0).batch(2), size=200)
-    with fails("frozen-shuffle", "200 samples"):
+    with failure("frozen-shuffle", "200 samples"):
         pc.assert_healthy(rows().shuffle(200, seed=0).cache().batch(2))

@@ -9,6 +9,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pipeline_checks as pc
 from pipeline_checks.loaders import loader_for
+from tests.support import failure
 
 X = torch.rand(100, 6, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(100) % 4
@@ -64,9 +65,9 @@ def test_shuffle_is_for_training_only(blamed):
     assert blamed(shuffled, role="eval") == [("unstable-eval", "RandomSampler")]
 
 
-def test_drop_last_is_for_training_only(fails):
+def test_drop_last_is_for_training_only():
     pc.assert_healthy(data.DataLoader(ROWS, 8, shuffle=True, drop_last=True))
-    with fails("missing-samples", "96 of the 100", "drop_last=False"):
+    with failure("missing-samples", "96 of the 100", "drop_last=False"):
         pc.assert_healthy(data.DataLoader(ROWS, 8, drop_last=True), role="eval")
 
 
@@ -77,8 +78,8 @@ def test_an_iterable_must_be_split_by_worker(blamed):
     assert blamed(data.DataLoader(Stream(True), 10, num_workers=2), size=100) == []
 
 
-def test_a_generator_that_is_copied_into_workers(fails):
-    with fails("frozen-augmentation", "dataset.rng", "worker_init_fn"):
+def test_a_generator_that_is_copied_into_workers():
+    with failure("frozen-augmentation", "dataset.rng", "worker_init_fn"):
         pc.assert_healthy(data.DataLoader(Noisy(), 10, shuffle=True, num_workers=2))
     pc.assert_healthy(data.DataLoader(Noisy(), 10, True, num_workers=2, worker_init_fn=reseed))
 
@@ -131,10 +132,10 @@ def test_a_dataset_by_itself_ends_at_its_length():
     ],
     ids=["padded", "packed", "sparse", "bfloat16", "nested"],
 )
-def test_kinds_of_tensor(fails, collate):
+def test_kinds_of_tensor(collate):
     rows = [torch.arange(i, i + 3 + i % 5) + 1.0 for i in range(40)]
     pc.assert_epoch_coverage(data.DataLoader(rows, 8, shuffle=True, collate_fn=collate))
-    with fails("duplicate-samples"):
+    with failure("duplicate-samples"):
         twice = data.DataLoader(rows, 8, sampler=[*range(39), 0], collate_fn=collate)
         pc.assert_epoch_coverage(twice, size=40)
 

@@ -36,7 +36,6 @@ def test_results_reach_the_controller_and_unchecked_items_its_summary(project, w
     )
     project.makepyfile(
         test_it="""
-        import types
         import numpy as np
         import pipeline_checks as pc
         from pipeline_checks import events
@@ -44,14 +43,14 @@ def test_results_reach_the_controller_and_unchecked_items_its_summary(project, w
 
         def test_it():
             item = pc.Unchecked("missing-samples", "the size is unknown.", "size=")
-            events.publish(types.SimpleNamespace(findings=[], unchecked=[item]))
+            events.publish(pc.Report([], [item]))
             pc.compare({"a": Costs(1), "b": Costs(2)})
             events.publish({"kind": "other", "value": np.float32(1)})
         """
     )
     result = project.go("-n", workers)
     result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines(["test_it.py::test_it", "  unchecked missing-samples:*size=*"])
+    result.stdout.fnmatch_lines(["unchecked missing-samples:*size=*", "  in test_it.py::test_it"])
     result.stdout.fnmatch_lines(["kinds: report comparison other", "rounds: ?2.0, 2.0?"])
 
 

@@ -18,6 +18,7 @@ import torch
 from torch.utils import data
 
 import pipeline_checks as pc
+from tests.support import failure
 
 X = np.random.default_rng(0).random((40, 3), np.float32)
 OUTCOMES = pytest.mark.parametrize(
@@ -52,12 +53,12 @@ def leaves_nothing(tmp_path):
 
 
 @pytest.fixture
-def check(fails, leaves_nothing):
+def check(leaves_nothing):
     """Reads half of a pipeline of 40 samples in batches of 4, and so stops it mid-pass."""
 
     def check(pipeline, outcome):
         size = 21 if outcome == "missing-samples" else 20
-        expected = contextlib.nullcontext() if outcome == "passes" else fails(outcome)
+        expected = contextlib.nullcontext() if outcome == "passes" else failure(outcome)
         with leaves_nothing(), expected:
             timeout = 2 if outcome == "stalls" else 60
             pc.assert_epoch_coverage(
@@ -109,6 +110,16 @@ def test_grain_threads_are_stopped(check, outcome):
     )
 
 
+@pytest.mark.parametrize("function", [False, True], ids=["loader", "function"])
+def test_timing_stops_persistent_workers(leaves_nothing, function):
+    loader = data.DataLoader(Rows("passes"), 4, num_workers=1, persistent_workers=True)
+    pipeline = (lambda: loader) if function else loader
+    with leaves_nothing():
+        pc.compare({"a": pipeline, "b": list(X.reshape(10, 4, 3))}, max_seconds=0.1)
+    with leaves_nothing(), contextlib.suppress(pc.PipelineAssertionError):  # either verdict
+        pc.assert_not_input_bound(pipeline, step=len)
+
+
 def write_records(path, rows):
     with tf.io.TFRecordWriter(str(path)) as writer:
         for row in rows:
@@ -135,9 +146,9 @@ def test_tf_data_frees_its_file_and_its_cache_lock(check, tmp_path, outcome, wra
     check((lambda: (batch for batch in dataset)) if wrapped else dataset, outcome)
 
 
-def test_resuming_leaves_nothing(leaves_nothing, fails, tmp_path):
+def test_resuming_leaves_nothing(leaves_nothing, tmp_path):
     path = write_records(tmp_path / "rows", X)
-    with leaves_nothing(), fails("not-resumable"):
+    with leaves_nothing(), failure("not-resumable"):
         pc.assert_resumable(lambda: data.DataLoader(Rows("passes"), 4, num_workers=1))
     with leaves_nothing():
         pc.assert_resumable(lambda: records(path).batch(8))
@@ -176,17 +187,17 @@ def test_tensorflows_global_seed_is_left_alone():
         tf.random.set_seed(None)
 
 
-def test_a_killed_worker(leaves_nothing, fails):
+def test_a_killed_worker(leaves_nothing):
     # With one batch in flight, the worker cannot die before it has handed over step 2.
     loader = data.DataLoader(Rows("killed"), 4, num_workers=1, prefetch_factor=1)
-    with leaves_nothing(), fails("pipeline-error", "DataLoader worker") as failure:
+    with leaves_nothing(), failure("pipeline-error", "DataLoader worker") as caught:
         pc.assert_epoch_coverage(loader)
-    finding = failure.value.findings[0]
+    finding = caught.value.findings[0]
     # PyTorch asks for step 3 just before it returns step 2, and the death interrupts either.
     assert (finding.epoch, finding.step) in [(1, 2), (1, 3)]
 
 
-def test_a_worker_that_is_killed_while_the_check_is_busy_with_a_batch(leaves_nothing, fails):
+def test_a_worker_that_is_killed_while_the_check_is_busy_with_a_batch(leaves_nothing):
     others = set(multiprocessing.active_children())
 
     def key(batch):
@@ -198,13 +209,13 @@ def test_a_worker_that_is_killed_while_the_check_is_busy_with_a_batch(leaves_not
         return batch
 
     loader = data.DataLoader(Rows("passes"), 4, num_workers=1)
-    with leaves_nothing(), fails("pipeline-error", "epoch 1, step 3", "killed by signal"):
+    with leaves_nothing(), failure("pipeline-error", "epoch 1, step 3", "killed by signal"):
         pc.assert_epoch_coverage(loader, key=key)
     assert signal.getsignal(signal.SIGCHLD).__module__.startswith("torch")
 
 
 @pytest.mark.parametrize("reader", ["numpy", "tf.data"])
-def test_a_file_that_is_deleted_mid_epoch(leaves_nothing, fails, tmp_path, reader):
+def test_a_file_that_is_deleted_mid_epoch(leaves_nothing, tmp_path, reader):
     paths = [write_records(tmp_path / f"part{n}", X[8 * n : 8 * n + 8]) for n in range(5)]
 
     def batches():
@@ -213,12 +224,12 @@ def test_a_file_that_is_deleted_mid_epoch(leaves_nothing, fails, tmp_path, reade
             (tmp_path / "part3").unlink(missing_ok=True)
             yield batch
 
-    with leaves_nothing(), fails("pipeline-error", "epoch 1, step 4", "part3"):
+    with leaves_nothing(), failure("pipeline-error", "epoch 1, step 4", "part3"):
         pc.assert_epoch_coverage(batches, size=40)
 
 
 @pytest.mark.parametrize("bad", [10, 390], ids=["early", "among bundled batches"])
-def test_a_corrupt_record(leaves_nothing, fails, tmp_path, bad):
+def test_a_corrupt_record(leaves_nothing, tmp_path, bad):
     path = tmp_path / "rows"
     write_records(path, np.arange(1200, dtype=np.float32).reshape(400, 3))
     dataset = records(str(path)).map(lambda row: tf.ensure_shape(row, [3])).batch(2)
@@ -227,5 +238,5 @@ def test_a_corrupt_record(leaves_nothing, fails, tmp_path, bad):
     content[len(content) // 400 * bad + 14] ^= 0xFF
     path.write_bytes(content)
     step = f"epoch 1, step {bad // 2 + 1} "
-    with leaves_nothing(), fails("pipeline-error", step, "DataLossError"):
+    with leaves_nothing(), failure("pipeline-error", step, "DataLossError"):
         pc.assert_epoch_coverage(dataset, size=400)

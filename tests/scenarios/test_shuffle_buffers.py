@@ -5,6 +5,7 @@ import pytest
 
 import pipeline_checks as pc
 from fixtures.scenarios import shuffle_buffers as buffers
+from tests.support import failure
 
 
 @pytest.fixture(scope="module")
@@ -14,19 +15,19 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("n", "buffer"), [(200, 10), (5000, 200)])
-def test_11_buffer_much_smaller_than_the_data(files, fails, n, buffer):
-    with fails("weak-shuffle", f"shuffle({buffer})"):
+def test_11_buffer_much_smaller_than_the_data(files, n, buffer):
+    with failure("weak-shuffle", f"shuffle({buffer})"):
         pc.assert_well_shuffled(buffers.buffered(files[n], buffer))
     pc.assert_well_shuffled(buffers.buffered(files[n], n))
 
 
-def test_11_queue_that_keeps_few_samples(files, fails):
+def test_11_queue_that_keeps_few_samples(files):
     def queue(kept):
         return buffers.queued(files[200], min_after_dequeue=kept, capacity=kept + 20)
 
     stored = np.fromfile(files[200], "int32").reshape(200, -1)
     hints = {"source": (stored, stored[:, 1]), "epochs": 1}
-    with fails("weak-shuffle", "epoch 1"):
+    with failure("weak-shuffle", "epoch 1"):
         pc.assert_well_shuffled(queue(5), **hints)
     pc.assert_well_shuffled(queue(200), **hints)
 

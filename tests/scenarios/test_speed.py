@@ -6,6 +6,7 @@ import pytest
 
 import pipeline_checks as pc
 from fixtures.scenarios import frames, regression
+from tests.support import failure
 
 FEEDS = ["numpy", "feed_dict", "from_tensor_slices", "prefetch", "rebatch"]
 
@@ -30,26 +31,26 @@ def test_01_every_feed_trains_the_model(name):
     pc.assert_loss_decreases(steps[name], pipelines[name])
 
 
-def test_02_from_tensors_gives_one_batch_instead_of_five(fails):
-    with fails("missing-samples", "1 batch, not 5", "from_tensor_slices"):
+def test_02_from_tensors_gives_one_batch_instead_of_five():
+    with failure("missing-samples", "1 batch, not 5", "from_tensor_slices"):
         pc.assert_batch_count(regression.pairs_of_ten(broken=True), 5)
     pc.assert_batch_count(regression.pairs_of_ten(broken=False), 5)
 
 
-def test_02_compare_refuses_the_variant_that_does_less(fails):
+def test_02_compare_refuses_the_variant_that_does_less():
     def compare(other):
         variants = {"slices": regression.pairs_of_ten(broken=False), "other": other}
         return pc.compare(variants, baseline="slices", max_seconds=0.1)
 
-    with fails("different-data", "delivers 1 sample", "delivers 10"):
+    with failure("different-data", "delivers 1 sample", "delivers 10"):
         compare(regression.pairs_of_ten(broken=True))
     assert compare(regression.pairs_of_ten(broken=True).unbatch().rebatch(2))["other"].batches == 5
 
 
-def test_10_dropped_reindex_leaves_the_frame_unshuffled(tmp_path, fails):
+def test_10_dropped_reindex_leaves_the_frame_unshuffled(tmp_path):
     path = frames.write(tmp_path, 2000)
     source = frames.arrays(pd.read_csv(path))
-    with fails("unshuffled", "all 2,000 samples"):
+    with failure("unshuffled", "all 2,000 samples"):
         pc.assert_healthy(frames.reindexed(path, broken=True), source=source)
     pc.assert_healthy(frames.reindexed(path, broken=False), source=source)
 

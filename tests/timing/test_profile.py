@@ -74,8 +74,8 @@ def test_stages_that_cannot_be_told_apart_are_said_to_be_joined():
 
 
 def test_what_a_cache_hides_is_not_the_bottleneck():
-    found = profile(Dataset.range(8).map(slow).cache().batch(4).map(slow))
-    assert [stage.cached for stage in found.stages] == [True, True, False, False, False]
+    found = profile(Dataset.range(8).map(slow).cache().repeat(4).batch(2).map(slow))
+    assert [stage.cached for stage in found.stages] == [True, True, False, False, False, False]
     assert found.bottleneck is found.stages[-1]
     assert "first pass only" in str(found)
 

@@ -54,6 +54,7 @@ class Machine:
 class Entrant:
     def __init__(self, machine, name, cost, samples):
         self.round = lambda: machine.take(name, cost)
+        self.rest = lambda: None
         self.samples = samples
 
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from pipeline_checks.loaders.base import Feed, Loader, Origin, Structure, Suspect, Tensor
 from pipeline_checks.loaders.tensorflow import diagnosis, functions, private, stages
 from pipeline_checks.loaders.tensorflow.reading import Bundler, TensorFlowFeed
-from pipeline_checks.loaders.tensorflow.stages import Chain, Prefix
+from pipeline_checks.loaders.tensorflow.stages import Chain
 
 
 @functools.cache
@@ -103,13 +103,9 @@ class DatasetLoader(Loader):
         count = int(count() if callable(count) else count)
         return count if count >= 0 else None
 
-    def prefixes(self) -> list[Prefix]:
-        return self._chain.prefixes()
-
     def origin(self) -> Origin | None:
         with contextlib.suppress(Exception):
-            if found := self._chain.origin():
-                return Origin(*found)
+            return self._chain.origin()
         return None
 
     def describe(self) -> Structure:

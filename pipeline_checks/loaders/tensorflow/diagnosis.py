@@ -20,6 +20,7 @@ from pipeline_checks.loaders.tensorflow.stages import (
     cardinality,
     finite,
     label,
+    parallel,
     repeats_for_ever,
     reshuffles,
     shuffles_inside,
@@ -32,7 +33,10 @@ _TOKENS: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 def suspects(chain: Chain) -> tuple[Suspect, ...]:
     """In order of likelihood: the first that fits an observed fault is blamed."""
-    rules = (_caches, _splits, _zips, _order, _randomness, _shape, _length, _devices, _state)
+    rules = (
+        _caches, _splits, _zips, _late_shuffles, _shuffle_settings, _hidden_order, _no_shuffle,
+        _randomness, _shape, _length, _devices, _state,
+    )  # fmt: skip
     return tuple(suspect for rule in rules for suspect in rule(chain))
 
 
@@ -149,9 +153,8 @@ def _zips(chain: Chain) -> Iterator[Suspect]:
             )
 
 
-def _order(chain: Chain) -> Iterator[Suspect]:
-    nodes, batch = chain.nodes, chain.last_batch
-    shuffles = chain.find(*SHUFFLING)
+def _late_shuffles(chain: Chain) -> Iterator[Suspect]:
+    nodes, batch, shuffles = chain.nodes, chain.last_batch, chain.find(*SHUFFLING)
     for at in shuffles:
         if any(chain.kinds[i] == "repeat" and nodes[i].settings["count"] != 1 for i in range(at)):
             yield Suspect(
@@ -172,8 +175,11 @@ def _order(chain: Chain) -> Iterator[Suspect]:
                 "call shuffle() before batch().",
                 "every epoch has the same batches, in another order." if fixed and several else "",
             )
-    for at in reversed(shuffles):
-        node = nodes[at]
+
+
+def _shuffle_settings(chain: Chain) -> Iterator[Suspect]:
+    for at in reversed(chain.find(*SHUFFLING)):
+        node = chain.nodes[at]
         buffer, count = node.settings["buffer_size"], cardinality(node.inputs[0])
         if not reshuffles(node):
             cause = "reshuffle_each_iteration=False keeps one order for every epoch."
@@ -204,13 +210,20 @@ def _order(chain: Chain) -> Iterator[Suspect]:
                 "This shuffle has no seed, so every run and every worker has its own order.",
                 "pass seed=, the same on every worker.",
             )
-    for at, node in enumerate(nodes):
+
+
+def _hidden_order(chain: Chain) -> Iterator[Suspect]:
+    for at, node in enumerate(chain.nodes):
         if shuffles_inside(node):
             cause = f"The shuffle inside {_named(node)} starts afresh from its seed each time."
             yield Suspect(("frozen-shuffle",), at, cause, "move shuffle() out of the function.")
         if node.settings["deterministic"] == "false":
             cause = "deterministic=False lets the quickest element come first."
             yield Suspect(("unstable-eval", "irreproducible"), at, cause, "remove that argument.")
+
+
+def _no_shuffle(chain: Chain) -> Iterator[Suspect]:
+    nodes, batch, shuffles = chain.nodes, chain.last_batch, chain.find(*SHUFFLING)
     if chain.shuffled(trust_functions=True) is False:
         at = len(nodes) - 1 if batch is None else batch
         cause = "No stage shuffles, and fit(shuffle=True) does not shuffle a dataset."
@@ -255,7 +268,7 @@ def _randomness(chain: Chain) -> Iterator[Suspect]:
         if functions.draws(function):
             cause = f"{_named(node)} draws random numbers."
             yield Suspect(("unstable-eval/content",), at, cause, "augment the training data only.")
-            if node.settings["num_parallel_calls"] not in (None, 1):
+            if parallel(node):
                 cause = f"The threads of {_named(node)} reach one generator in a varying order."
             yield Suspect(
                 ("irreproducible/content",),

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import os
 import random
 import types
 from typing import Any
 
 import numpy as np
 
+from pipeline_checks import display
 from pipeline_checks.loaders.tensorflow.private import Function
 
 _LIBRARIES = ("tensorflow.", "keras.", "tf_keras.", "numpy.")
@@ -36,10 +36,8 @@ def name(function: Function) -> str:
 
 def where(function: Function) -> str:
     """`file:line` of the user's function, if the stage has one."""
-    if not (found := _users(function.python)):
-        return ""
-    path, here = found.__code__.co_filename, os.getcwd() + os.sep
-    return f"{path.removeprefix(here)}:{found.__code__.co_firstlineno}"
+    found = _users(function.python)
+    return display.where(found.__code__) if found else ""
 
 
 def random_ops(ops: frozenset[str]) -> list[str]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
+from pipeline_checks.loaders.base import Origin
 from pipeline_checks.loaders.tensorflow import functions, private
 from pipeline_checks.loaders.tensorflow.private import Node
 
@@ -20,17 +20,6 @@ REORDERING = {"cache", "prefetch", "repeat", *SHUFFLING, *DEVICE}
 _ARRAYS = {"from_tensor_slices", "from_tensors", "range"}
 _LONGEST_RANGE = 10**7
 _NO_DATA = {"random", "dataset"}
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """A pipeline up to and including one stage."""
-
-    kind: str
-    label: str
-    where: str
-    dataset: Any
-    parallel: bool
 
 
 def cardinality(node: Node) -> int | None:
@@ -54,6 +43,10 @@ def reshuffles(node: Node) -> bool:
 
 def shuffles_inside(node: Node) -> bool:
     return any("Shuffle" in op and "Dataset" in op for op in node.function.ops)
+
+
+def parallel(node: Node) -> bool:
+    return node.settings["num_parallel_calls"] not in (None, 1)
 
 
 def repeats_for_ever(node: Node) -> bool:
@@ -120,18 +113,6 @@ class Chain:
     def find(self, *kinds: str) -> list[int]:
         return [at for at, kind in enumerate(self.kinds) if kind in kinds]
 
-    def prefixes(self) -> list[Prefix]:
-        return [
-            Prefix(
-                node.kind,
-                label(node),
-                functions.where(node.function),
-                node.dataset,
-                node.settings["num_parallel_calls"] not in (None, 1),
-            )
-            for node in self.nodes
-        ]
-
     def size(self) -> int | None:
         """The samples that enter the last batching stage, before any repeat."""
         end = len(self.nodes) if self.last_batch is None else self.last_batch
@@ -163,15 +144,30 @@ class Chain:
 
         return all(node.kind in harmless or reads_files(node) for node in self.nodes)
 
-    def origin(self) -> tuple[Any, bool] | None:
-        whole = {"map", "batch", "padded_batch", *REORDERING}
-        if not whole.issuperset(self.kinds[1:]) or len(self.find(*BATCHING)) > 1:
+    def origin(self) -> Origin | None:
+        """The source's rows, if each of them becomes one sample."""
+        whole = {"map", "zip", "batch", "padded_batch", *REORDERING}
+        cuts = self.find("take", "skip")
+        before = self.kinds[1 : max(cuts, default=0)]
+        if not {"map", "zip", "cache", "take", "skip"}.issuperset(before):
+            return None
+        if not whole.issuperset(self.kinds[max(cuts, default=0) + 1 :]):
+            return None
+        if len(self.find(*BATCHING)) > 1:
             return None
         if self.kinds[0] == "range" and (cardinality(self.nodes[0]) or 0) <= _LONGEST_RANGE:
-            return private.source_range(self.nodes[0].dataset), "map" not in self.kinds
-        if self.kinds[0] != "from_tensor_slices":
+            arrays: Any = private.source_range(self.nodes[0].dataset)
+        elif self.kinds[0] == "from_tensor_slices":
+            arrays = private.source_arrays(self.nodes[0].dataset)
+        else:
             return None
-        return private.source_arrays(self.nodes[0].dataset), "map" not in self.kinds
+        rows = range(cardinality(self.nodes[0]) or 0)
+        for at in cuts:
+            count = self.nodes[at].settings["count"]
+            count = len(rows) if count < 0 else count
+            rows = rows[:count] if self.kinds[at] == "take" else rows[count:]
+        part, joined = slice(rows.start, rows.stop) if cuts else None, "zip" in self.kinds
+        return Origin(arrays, not joined and "map" not in self.kinds, part, joined)
 
     def shuffled(self, trust_functions: bool = False) -> bool | None:
         """A function that draws random numbers, or calls Python, could be picking the samples."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Mapping
@@ -14,15 +13,13 @@ from typing import Any
 import pytest
 
 from pipeline_checks import events
-from pipeline_checks.display import listing, one_line
+from pipeline_checks.display import listing, one_line, rate
 from pipeline_checks.findings import Finding, PipelineAssertionError
 from pipeline_checks.plugin.against import checkout, command, copies
 from pipeline_checks.plugin.against.process import EndedError, Process
 from pipeline_checks.plugin.changes import Changes
-from pipeline_checks.plugin.results import note
 from pipeline_checks.timing.results import slowdown_settled, undecided
 from pipeline_checks.timing.rounds import Entrant, Race
-from pipeline_checks.timing.sheet import rate
 
 _PATIENCE_SECONDS = 300
 
@@ -71,6 +68,9 @@ class _Remote:
     def round(self) -> float:
         return self.process.ask("round", variant=self.variant)["seconds"]
 
+    def rest(self) -> None:
+        """Its workers end with its process."""
+
 
 class AtRef:
     """One test at the ref. Its calls of `pipeline_benchmark` are matched with ours in order."""
@@ -96,10 +96,10 @@ class AtRef:
         except EndedError as ended:
             changes, self._ended = None, ended
         if self._ended and self._ended.new:
-            events.publish(note(f"not compared: this benchmark is new since {label}."))
+            events.note(f"not compared: this benchmark is new since {label}.")
         elif self._ended:
             message = f"not compared: the test is broken at {label}: {self._ended}"
-            events.publish(note(message))
+            events.note(message)
             fix = "if it needs files that git does not hold, give them an absolute path."
             undecided(Finding("undecided", message, fix))
         elif changes:
@@ -118,10 +118,10 @@ class AtRef:
         for name in {**runners, **theirs}:
             if name not in theirs or name not in runners:
                 state = "new" if name in runners else "gone"
-                events.publish(note(f"not compared: {name!r} is {state} since {label}."))
+                events.note(f"not compared: {name!r} is {state} since {label}.")
             elif theirs[name] != runners[name].samples:
                 counts = f"{runners[name].samples:,} samples, and {theirs[name]:,} at {label}"
-                events.publish(note(f"{name!r} delivers {counts}; speeds are per sample."))
+                events.note(f"{name!r} delivers {counts}; speeds are per sample.")
         both = [name for name in runners if name in theirs]
         if not both:
             return None
@@ -132,11 +132,14 @@ class AtRef:
         race.run(lambda found: all(slowdown_settled(each, tolerance) for each in found.values()))
         self._prove(self._process.ask("audit"))
 
-        def speed(entrant: str) -> str:
-            return f"{rate(entrants[entrant].samples / statistics.median(race.seconds[entrant]))}/s"
+        def speeds(*sides: str) -> list[str]:
+            """In the round with the median ratio. Each side's own median may say the opposite."""
+            rounds = sorted(zip(*(race.seconds[side] for side in sides)), key=lambda r: r[0] / r[1])
+            middle = rounds[len(rounds) // 2]
+            return [f"{rate(entrants[side].samples / took)}/s" for side, took in zip(sides, middle)]
 
         estimates = {name: race.estimates[f"now {name}"] for name in both}
-        figures = {name: [speed(f"then {name}"), speed(f"now {name}")] for name in both}
+        figures = {name: speeds(f"then {name}", f"now {name}") for name in both}
         return Changes(f"at {label}", tolerance, estimates, figures)
 
     def _start(self) -> Process:
@@ -180,4 +183,4 @@ class AtRef:
                 f"git does not hold {listing(audit['borrowed'])}, so both sides ran the present "
                 "version, and a change there was not timed."
             )
-            events.publish(note(message))
+            events.note(message)

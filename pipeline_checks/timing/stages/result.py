@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline_checks.display import Table, count
-from pipeline_checks.timing.sheet import Sheet, Shown, duration
+from pipeline_checks.display import Table, count, duration
+from pipeline_checks.timing.sheet import Sheet, Shown
 
 WORTH_ADVICE = 0.2
 """The share of a pass from which a stage gets a suggestion."""

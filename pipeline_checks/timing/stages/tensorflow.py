@@ -11,7 +11,14 @@ from typing import Any
 import tensorflow as tf
 
 from pipeline_checks.loaders.tensorflow import functions
-from pipeline_checks.loaders.tensorflow.stages import BATCHING, DEVICE, SHUFFLING, Chain
+from pipeline_checks.loaders.tensorflow.stages import (
+    BATCHING,
+    DEVICE,
+    SHUFFLING,
+    Chain,
+    label,
+    parallel,
+)
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.result import WORTH_ADVICE, Profile, Stage, best_times
 
@@ -24,17 +31,17 @@ _TINY_CALL_SECONDS = 100e-6
 def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
     try:
         chain = Chain(pipeline)
-        prefixes = chain.prefixes()
+        nodes, labels = chain.nodes, [label(node) for node in chain.nodes]
     except Exception:  # TensorFlow's private parts have moved
         (whole,) = best_times([runner.round], max_seconds)
         note = "This version of TensorFlow does not show the stages."
         return Profile((Stage("dataset", whole),), runner.batches, 0.0, {}, (note,))
     needs = _needs(chain, runner.batches, _COUNTING_SECONDS + 2 * runner.round())
-    first = len(prefixes) - len(needs)
-    on_device = min(chain.find(*DEVICE), default=len(prefixes))
-    drains = [_drain(prefixes[at].dataset, needs[at]) for at in range(first, on_device)]
+    first = len(nodes) - len(needs)
+    on_device = min(chain.find(*DEVICE), default=len(nodes))
+    drains = [_drain(nodes[at].dataset, needs[at]) for at in range(first, on_device)]
     *reached, whole = best_times([*drains, runner.round], max_seconds)
-    upto = dict(enumerate(reached, first)) | dict.fromkeys(range(on_device, len(prefixes)), whole)
+    upto = dict(enumerate(reached, first)) | dict.fromkeys(range(on_device, len(nodes)), whole)
 
     # A warm cache hides all that comes before it.
     warm = [
@@ -48,23 +55,23 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
         ceiling = upto[at] = min(upto[at], math.inf if at + 1 in warm else ceiling)
     stages = {
         at: Stage(
-            prefixes[at].label,
+            labels[at],
             upto[at] - (0 if at == first or at in warm else upto[at - 1]),
-            prefixes[at].where,
+            functions.where(nodes[at].function),
             cached=at < max(warm, default=0),
         )
         for at in sorted(upto)
     }
     notes = []
     if first:
-        before = " > ".join(prefix.label for prefix in prefixes[:first])
+        before = " > ".join(labels[:first])
         notes.append(
-            f"{prefixes[first].label} includes {before}: how much of them it reads could not be "
+            f"{labels[first]} includes {before}: how much of them it reads could not be "
             "counted. Profile a finite part of the data to tell them apart."
         )
     if any(len(node.inputs) > 1 for node in chain.nodes):
         notes.append("A stage that joins datasets includes its other inputs.")
-    loop = whole - upto[len(prefixes) - 1]
+    loop = whole - upto[len(nodes) - 1]
     advice = dict(_suggestions(chain, stages, needs, whole, loop))
     rewrites = pipeline.options().experimental_optimization
     # Its default rewrites add a prefetch, and also read ahead for a batch stage.
@@ -176,7 +183,7 @@ def _remedies(chain: Chain, at: int, stage: Stage, each: float) -> Iterator[tupl
         )
     if kind == "map" and batched_later and each < _TINY_CALL_SECONDS:
         yield "batch-before-map", f"call batch() before {stage.label}, and work on whole batches."
-    elif kind in ("map", "interleave") and not chain.prefixes()[at].parallel:
+    elif kind in ("map", "interleave") and not parallel(chain.nodes[at]):
         yield "parallel-map", f"give {stage.label} num_parallel_calls=tf.data.AUTOTUNE."
     if not only_rows and kind not in (*SHUFFLING, *DEVICE) and _same_every_pass(chain, at):
         yield (

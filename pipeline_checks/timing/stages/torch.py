@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.display import where
 from pipeline_checks.loaders import loader_for
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.result import WORTH_ADVICE, Profile, Stage, best_times
@@ -64,7 +65,7 @@ def _fetcher(dataset: Any) -> Any:
 def _where(function: Any) -> str:
     code = getattr(function, "__code__", None)
     theirs = getattr(function, "__module__", "").startswith("torch.")
-    return "" if code is None or theirs else f"{code.co_filename}:{code.co_firstlineno}"
+    return "" if code is None or theirs else where(code)
 
 
 def _suggestions(
