@@ -18,7 +18,7 @@ from pipeline_checks.loaders import handing_over, is_factory, loader_for
 from pipeline_checks.loaders.base import Loader, Structure
 from pipeline_checks.recording import Plan, ending
 from pipeline_checks.recording.data import Place
-from pipeline_checks.recording.deadline import Deadline, Stalled, close
+from pipeline_checks.recording.deadline import Deadline, Stalled, closing
 from pipeline_checks.recording.fingerprint import fingerprints
 from pipeline_checks.recording.layout import Path, name_of, output_leaves
 
@@ -99,7 +99,8 @@ class _Run:
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None
         if iterator is not None:
-            close(self._loader, iterator)
+            wait = closing(self._loader, iterator)
+            wait()
 
     def step(self) -> _Step | None:
         """The next batch, or None if even a new iterator has none."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,10 +23,15 @@ class Identity:
     """The leaves that stay the same for a sample; None stands for the user's key."""
     whole: bool = False
     """They are all its leaves."""
-    telling: bool = True
-    """Two deliveries that agree in them are one sample, not two that happen to be alike."""
     blind: bool = False
     """Nothing that recurs tells samples apart."""
+    tells: Callable[[], bool] = lambda: True
+    """Works out `telling`, which takes a while and which a healthy pipeline seldom needs."""
+
+    @functools.cached_property
+    def telling(self) -> bool:
+        """Two deliveries that agree in them are one sample, not two that happen to be alike."""
+        return not self.blind and self.tells()
 
     def of(self, epoch: Epoch) -> np.ndarray:
         return epoch.ids if self.paths is None or self.whole else epoch.of(self.paths)
@@ -37,13 +44,12 @@ def identify(recording: Recording) -> Identity:
     epochs = [epoch for epoch in recording.epochs if epoch.samples][:4]
     samples = recording.epochs[0].samples
 
-    def telling(chosen: list[Path]) -> bool:
-        leaves = [
-            leaf
-            for leaf in recording.leaves.values()
-            if ALL_LEAVES in chosen or leaf.path in chosen
-        ]
-        return rows_are_telling(leaves, samples)
+    def telling(*choices: list[Path]) -> bool:
+        leaves = recording.leaves
+        return any(
+            rows_are_telling((leaves[p] for p in leaves if {p, ALL_LEAVES} & set(each)), samples)
+            for each in choices
+        )
 
     def recurrence(chosen: list[Path]) -> float:
         ids = [epoch.of(chosen) for epoch in epochs]
@@ -57,13 +63,13 @@ def identify(recording: Recording) -> Identity:
 
     loose = any(leaf.axis is None and leaf.shape for leaf in recording.leaves.values())
     if loose and all(map(is_label, paths)):  # the inputs have no batch axis, as in graphs
-        return Identity(paths, telling=False, blind=True)
-    whole = Identity(paths, whole=True, telling=telling(paths))
+        return Identity(paths, blind=True)
+    whole = Identity(paths, whole=True, tells=functools.partial(telling, paths))
     if len(epochs) < 2 or signature(epochs[0].content) == signature(epochs[1].content):
         return whole
     if ALL_LEAVES in paths:
         seen = among(epochs[-1].content[:10_000], epochs[0].content).any()
-        return whole if seen else Identity(paths, whole=True, telling=False, blind=True)
+        return whole if seen else Identity(paths, whole=True, blind=True)
     everything = recurrence(paths)
     if everything > 1 - _SLACK:
         return whole
@@ -77,11 +83,11 @@ def identify(recording: Recording) -> Identity:
             if len(chosen) == len(epochs[0].columns):
                 return whole
             if _is_an_id(recording, chosen, recurs[anchor]):
-                return Identity(chosen, telling=telling([anchor]) or telling(chosen))
+                return Identity(chosen, tells=functools.partial(telling, [anchor], chosen))
     if everything >= _RECURS or (whole.telling and distinct(epochs[0].content) <= samples / 2):
         return whole
     stable = grown([], 1 - _SLACK)
-    return Identity(stable or paths, whole=not stable, telling=False, blind=True)
+    return Identity(stable or paths, whole=not stable, blind=True)
 
 
 def _counts_steps(path: Path, epochs: list[Epoch], recurs: dict[Path, float]) -> bool:

@@ -181,6 +181,8 @@ class ColumnBuilder:
         """Some values of each row, and how often neighbours differ. Text shows its length."""
         if isinstance(rows, np.ndarray):
             flat = _flat(rows)
+            if flat.shape[1] == 1:
+                return flat, np.ones(len(flat), int)
             tokens = rows.ndim == 2 and rows.dtype.kind in "iu" and rows.itemsize > 1
             if tokens or None in self.leaf.shape:
                 return _fit(flat, max(1, min(flat.shape[1], _LOOKED_AT))), _changes(flat)

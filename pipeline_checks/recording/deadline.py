@@ -51,22 +51,23 @@ def _wait_for(thread: threading.Thread, seconds: float = _GRACE_SECONDS) -> None
     thread.join(seconds)
 
 
-def _dispose(release: Callable[[], object], seconds: float = _GRACE_SECONDS) -> None:
-    """Run a clean-up that may itself fail, or block in native code."""
+def _release(release: Callable[[], object]) -> threading.Thread:
+    """Start a clean-up that may itself fail, or block in native code."""
 
     def quietly() -> None:
         with contextlib.suppress(Exception):
             release()
 
-    _wait_for(_start(quietly, "release"), seconds)
+    return _start(quietly, "release")
 
 
-def close(loader: Loader, iterator: Iterator[Any]) -> None:
-    """`loader.close`, which cannot hang the caller."""
-    if loader.native:
-        _dispose(lambda: loader.close(iterator), _CLOSING_SECONDS)
-    else:
+def closing(loader: Loader, iterator: Iterator[Any]) -> Callable[[], None]:
+    """Start `loader.close`. Gives a function that waits for it, but not for ever."""
+    if not loader.native:
         loader.close(iterator)
+        return lambda: None
+    thread = _release(lambda: loader.close(iterator))
+    return lambda: _wait_for(thread, _CLOSING_SECONDS)
 
 
 class Deadline:
@@ -170,7 +171,7 @@ class Deadline:
                 feed.cancel()
             _wait_for(reader)
             if item is not _END:
-                _dispose(feed.release)
+                _wait_for(_release(feed.release))
 
     def _next(self, items: queue.Queue[_T], feed: Feed) -> _T:
         since, self.pending = time.monotonic(), 0

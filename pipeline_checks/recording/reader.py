@@ -18,7 +18,7 @@ from pipeline_checks.loaders import call_factory, handing_over, is_factory, load
 from pipeline_checks.loaders.base import Loader, Origin, Structure
 from pipeline_checks.recording import ending
 from pipeline_checks.recording.data import Place, Recording
-from pipeline_checks.recording.deadline import Deadline, Stalled, close
+from pipeline_checks.recording.deadline import Deadline, Stalled, closing
 from pipeline_checks.recording.information import rows_are_telling
 from pipeline_checks.recording.layout import Path
 from pipeline_checks.recording.padding import Padding
@@ -115,10 +115,16 @@ class Reader:
         if self.loader is not None:
             self.loader.finish()
 
-    def _close(self) -> None:
+    def _close(self, exhausted: bool = False) -> None:
         iterator, self._iterator, self._seen = self._iterator, None, 0
         if iterator is not None and self.loader is not None:
-            close(self.loader, iterator)
+            wait = closing(self.loader, iterator)
+            # tf.data may take as long to end its tuning thread as the pass took. At the data's end
+            # it holds no file or lock, so the next epoch need not wait.
+            if exhausted:
+                self._stack.callback(wait)
+            else:
+                wait()
 
     def _guarded(self, function: Callable[..., Any], *given: Any, native: bool = False) -> Any:
         """Run the pipeline's own code. What goes wrong in it is a finding, not our error."""
@@ -163,6 +169,8 @@ class Reader:
             complete = self._take(loader, self._limit(loader))
             if self._loop == "keras":
                 complete = self._keras_moves_on(complete)
+            elif complete and loader.native and self._loop == "restart":
+                self._close(exhausted=True)
             self._guarded(loader.end_epoch)
         except _Stop as stop:
             self._fault, self.stopped = stop.finding, True
@@ -180,7 +188,7 @@ class Reader:
         if exhausted:
             self._length = self._length or self._seen
         if ended := exhausted or bool(self._length and self._seen >= self._length):
-            self._close()
+            self._close(exhausted)
         return ended
 
     def _take(self, loader: Loader, limit: int | None) -> bool:

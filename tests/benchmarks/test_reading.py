@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
+import xxhash
 
 import pipeline_checks as pc
 
-ROUNDS = 5
+ROUNDS = 15
 # shape, dtype, batch size, and the targets for coverage and for the audit
 DATA = [
     ((100_000, 10), "float32", 8, 0.4, 1.5),
@@ -26,6 +27,13 @@ DATA = [
 def bare(dataset):
     for _ in dataset:
         pass
+
+
+def hashing(dataset):
+    """The least that any check of coverage must do."""
+    for x, _ in dataset:
+        for row in np.asarray(memoryview(x)):
+            xxhash.xxh3_64_intdigest(row)
 
 
 def counter(dataset):
@@ -48,6 +56,7 @@ def test_cost_of_reading(shape, dtype, size, coverage, audit):
         "bare": (1, bare),
         "coverage": (1, lambda d: pc.assert_epoch_coverage(d, size=shape[0], epochs=1)),
         "audit": (3, pc.assert_healthy),
+        "xxh3 alone": (1, hashing),
         "Counter": (1, counter),
         "tfds.benchmark": (1, tfds_benchmark),
     }
