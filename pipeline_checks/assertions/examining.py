@@ -144,7 +144,8 @@ def record(pipeline: Any, **reading: Unpack[Reading]) -> Recording:
     An epoch that falls short of `steps_per_epoch` is recorded, and fails the assertions. Any
     other fault in reading fails here.
     """
-    subject, results = examine(pipeline, plan_for(pipeline, reading, 3), nothing, strict=True)
+    plan = plan_for(pipeline, reading, 3, detail="ranges")
+    subject, results = examine(pipeline, plan, nothing, strict=True)
     fault = subject.recording.fault
     if not (fault and fault.code == "runs-out" and subject.recording.steps_per_epoch):
         conclude(results)

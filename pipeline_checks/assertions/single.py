@@ -127,7 +127,7 @@ def assert_batch_spec(
     leaves, allowed = specs.flatten(spec), arguments.nan_leaves(allow_nan)
     require(
         pipeline,
-        plan_for(pipeline, reading, 1),
+        plan_for(pipeline, reading, 1, detail="ranges"),
         lambda subject: [*specs.matches(subject, leaves), *content.finite(subject, allowed)],
     )
 

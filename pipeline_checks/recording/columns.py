@@ -1,14 +1,13 @@
-"""Reduces one leaf, a group of batches at a time, to its fingerprints and its summary."""
+"""Reduces one leaf, a group of batches at a time, to its fingerprints and a few of its values."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from pipeline_checks.recording import padding
-from pipeline_checks.recording.data import Column, Leaf, Place
+from pipeline_checks.recording.data import Column, Leaf
 from pipeline_checks.recording.fingerprint import Rows, fingerprints
 from pipeline_checks.recording.padding import Padding
 
@@ -49,7 +48,7 @@ def _fit(values: np.ndarray, width: int) -> np.ndarray:
     return np.pad(values, ((0, 0), (0, missing))) if missing > 0 else values[:, :width]
 
 
-def _flat(rows: np.ndarray) -> np.ndarray:
+def flattened(rows: np.ndarray) -> np.ndarray:
     flat = rows.reshape(len(rows), rows.size // max(len(rows), 1))
     return flat.real if flat.dtype.kind == "c" else flat
 
@@ -84,32 +83,6 @@ def dtype_of(rows: Rows) -> str | None:
         elif isinstance(row, list | dict):
             return "object"
     return None
-
-
-def summarise(leaf: Leaf, rows: Rows, place_of: Callable[[int], Place]) -> None:
-    """Bring the leaf's range and its count of values that are not finite up to date."""
-    if not isinstance(rows, np.ndarray):
-        for index, row in enumerate(rows):
-            for part in row.values() if isinstance(row, dict) else [row]:
-                if isinstance(part, np.ndarray):
-                    summarise(leaf, part[None], lambda _, index=index: place_of(index))  # type: ignore[misc]
-        return
-    if not rows.size:
-        return
-    flat = _flat(rows)
-    low, high = float(flat.min()), float(flat.max())
-    if not (np.isfinite(low) and np.isfinite(high)):
-        for kind, test in (("NaN", np.isnan), ("inf", np.isinf)):
-            if len(bad := np.flatnonzero(test(flat).any(1))):
-                seen, first = leaf.non_finite.get(kind) or (0, place_of(int(bad[0])))
-                leaf.non_finite[kind] = (seen + len(bad), first)
-        if not (finite := np.isfinite(flat)).any():
-            return
-        low, high = float(flat[finite].min()), float(flat[finite].max())
-    if leaf.low is None or low < leaf.low[0]:
-        leaf.low = (low, place_of(int((flat == low).argmax()) // flat.shape[1]))
-    if leaf.high is None or high > leaf.high[0]:
-        leaf.high = (high, place_of(int((flat == high).argmax()) // flat.shape[1]))
 
 
 class _EpochBuffers:
@@ -180,7 +153,7 @@ class ColumnBuilder:
     def _look(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Some values of each row, and how often neighbours differ. Text shows its length."""
         if isinstance(rows, np.ndarray):
-            flat = _flat(rows)
+            flat = flattened(rows)
             if flat.shape[1] == 1:
                 return flat, np.ones(len(flat), int)
             tokens = rows.ndim == 2 and rows.dtype.kind in "iu" and rows.itemsize > 1

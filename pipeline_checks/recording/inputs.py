@@ -53,7 +53,7 @@ def inputs_of(source: Source) -> Recording | None:
     }
     if not inputs:
         return None
-    recorder = Recorder("all", None, True, {})
+    recorder = Recorder("values", None, True, {})
     recorder.structure = Structure(batch_size=min(source.size, _ROWS_AT_ONCE), rigid=True)
     recorder.begin_epoch()
     for start in range(0, source.size, _ROWS_AT_ONCE):

@@ -42,7 +42,7 @@ class Plan:
     loop: str | None = None
     batched: bool | None = None
     timeout: float = 60
-    detail: Detail = "all"
+    detail: Detail = "values"
     size: int | None = None
     batches: int | None = None
     """What an epoch should hold; far more than that is taken for endless."""

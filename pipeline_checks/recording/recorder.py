@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -11,8 +12,8 @@ import numpy as np
 from pipeline_checks.findings import Finding
 from pipeline_checks.loaders.base import Bundle, Structure
 from pipeline_checks.recording import padding
-from pipeline_checks.recording.columns import Buffer, ColumnBuilder, summarise
-from pipeline_checks.recording.data import ALL_LEAVES, Column, Epoch, Leaf, Place
+from pipeline_checks.recording.columns import Buffer, ColumnBuilder
+from pipeline_checks.recording.data import ALL_LEAVES, Column, Epoch, Leaf, Place, step_of
 from pipeline_checks.recording.fingerprint import (
     Rows,
     combine,
@@ -22,10 +23,11 @@ from pipeline_checks.recording.fingerprint import (
 from pipeline_checks.recording.layout import Layout, Path
 from pipeline_checks.recording.padding import Padding
 from pipeline_checks.recording.survey import Survey
+from pipeline_checks.recording.values import summarise
 from pipeline_checks.recording.watchers import AliasWatcher
 
-Detail = Literal["count", "identity", "all"]
-"""Sizes, shapes and devices; also what tells samples apart; also their values."""
+Detail = Literal["count", "identity", "values", "ranges"]
+"""Sizes, shapes and devices; also what tells samples apart; also their values; also their range."""
 
 LONG_RECORDING = 1_000_000
 _GROUP_BYTES = 1 << 19
@@ -61,6 +63,7 @@ class Recorder:
     ) -> None:
         self._optional_key = optional_key
         self._detail, self._key, self._batched, self._paddings = detail, key, batched, paddings
+        self._valued = detail in ("values", "ranges")
         self.structure = Structure()
         self.layout: Layout | None = None
         self._survey = Survey({}, False)
@@ -101,16 +104,16 @@ class Recorder:
                 )
             except (LookupError, TypeError, ValueError, AttributeError):
                 self._key = None
-        self._survey = Survey(self.layout.axes, self._detail == "all")
-        if self._detail == "all" or (self._detail == "identity" and self._key is None):
+        self._survey = Survey(self.layout.axes, self._valued)
+        if self._valued or (self._detail == "identity" and self._key is None):
             for path, leaf in self.leaves.items():
                 if leaf.axis is not None:
-                    builder = ColumnBuilder(leaf, self._detail == "all", self._paddings.get(path))
+                    builder = ColumnBuilder(leaf, self._valued, self._paddings.get(path))
                     builder.settled |= self.structure.rigid
                     for _ in range(len(self._epochs) + 1):
                         builder.begin_epoch()
                     self._builders[path], self._waiting[path] = builder, []
-        if self._detail == "all" and not native:
+        if self._valued and not native:
             self._aliases = AliasWatcher(self.layout)
         return self.layout
 
@@ -155,8 +158,7 @@ class Recorder:
     def _reduce(self) -> None:
         if not self._waiting_sizes:
             return
-        sizes, first_step = np.array(self._waiting_sizes), self._reduced_steps + 1
-        ends, epoch = np.cumsum(sizes), len(self._epochs) + 1
+        sizes = np.array(self._waiting_sizes)
         if not self._total:
             self._drop_disguised_constants()
         groups = {path: _joined(pieces) for path, pieces in self._waiting.items()}
@@ -167,14 +169,9 @@ class Recorder:
             start = 0
             for rows in groups[path] if self._folded is None else ():
                 builder.add(rows)
-                if self._detail == "all":
-
-                    def place_of(row: int, start: int = start) -> Place:
-                        return Place(
-                            epoch, first_step + int(ends.searchsorted(start + row, "right"))
-                        )
-
-                    summarise(builder.leaf, rows, place_of)
+                if self._valued:
+                    place_of = functools.partial(self._place, sizes, start)
+                    summarise(builder.leaf, rows, place_of, self._detail == "ranges")
                 start += len(rows)
         if self._folded is not None:
             self._folded[-1].extend(
@@ -189,6 +186,10 @@ class Recorder:
         self._waiting_sizes, self._waiting_bytes, self._waiting_samples = [], 0, 0
         if self._detail == "identity" and self._total > LONG_RECORDING and self._folded is None:
             self._fold()
+
+    def _place(self, sizes: np.ndarray, start: int, row: int) -> Place:
+        """Of a row of the group that is being reduced."""
+        return Place(len(self._epochs) + 1, self._reduced_steps + step_of(sizes, start + row))
 
     def _fold(self) -> None:
         """From here on keep 8 bytes per sample, not 8 per leaf."""

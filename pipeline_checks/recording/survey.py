@@ -9,10 +9,11 @@ import numpy as np
 
 from pipeline_checks.findings import Finding
 from pipeline_checks.loaders.base import Tensor
-from pipeline_checks.recording.columns import dtype_of, summarise
+from pipeline_checks.recording.columns import dtype_of
 from pipeline_checks.recording.data import Leaf, Place
 from pipeline_checks.recording.fingerprint import Rows, as_array, as_rows
 from pipeline_checks.recording.layout import NOTHING, Path, name_of
+from pipeline_checks.recording.values import summarise
 from pipeline_checks.recording.watchers import digest
 
 Shape = tuple[int | None, ...]
@@ -93,4 +94,4 @@ class Survey:
         value = as_array(tensor.values())
         rows = as_rows(value[None] if isinstance(value, np.ndarray) else [value])
         leaf.dtypes.setdefault(dtype_of(rows) or "object", at)
-        summarise(leaf, rows, lambda _: at)
+        summarise(leaf, rows, lambda _: at, ranged=True)

@@ -14,7 +14,9 @@ import xxhash
 
 import pipeline_checks as pc
 
-ROUNDS = 15
+ROUNDS = range(5, 16)
+SECONDS = 90
+"""After the least rounds, more are taken for so long."""
 # shape, dtype, batch size, and the targets for coverage and for the audit
 DATA = [
     ((100_000, 10), "float32", 8, 0.4, 1.5),
@@ -61,7 +63,10 @@ def test_cost_of_reading(shape, dtype, size, coverage, audit):
         "tfds.benchmark": (1, tfds_benchmark),
     }
     seconds = collections.defaultdict(list)
-    for _ in range(ROUNDS + 1):
+    end = time.perf_counter() + SECONDS
+    for number in range(ROUNDS[-1] + 1):  # the first is a warm-up
+        if number > ROUNDS[0] and time.perf_counter() > end:
+            break
         for name in rng.permutation(list(runs)):
             epochs, run = runs[name]
             start = time.perf_counter()
@@ -72,5 +77,5 @@ def test_cost_of_reading(shape, dtype, size, coverage, audit):
         f"\n{shape} {dtype}, batch {size}: bare {statistics.median(seconds['bare']):.2f} s; "
         + ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
     )
-    assert ratios["coverage"] <= coverage
     assert ratios["audit"] <= audit
+    assert ratios["coverage"] <= coverage
