@@ -128,8 +128,12 @@ class Comparison(Shown, Mapping[str, Timing]):
         if arguments.positive("by", by) < 1:
             raise ValueError(f"by is {by}; pass a speed-up of at least 1, such as 1.5.")
         needed = max(by, 1 + self.tolerance)
-        found = self._settle(name, lambda found: found.low > needed or found.high <= needed)
-        if found is None or found.low > needed:
+
+        def shown(found: Estimate) -> bool:
+            return found.verdict(self.tolerance) == "faster" and found.low > by
+
+        found = self._settle(name, lambda found: shown(found) or found.high <= needed)
+        if found is None or shown(found):
             return
         message = f"{self._describe(name, found)}, and it must be at least {needed:g} times."
         if found.high <= needed:

@@ -24,10 +24,14 @@ class Estimate:
     high: float = math.inf
 
     def verdict(self, tolerance: float) -> Verdict:
-        """Each verdict needs the whole interval on its side of the tolerance."""
-        if self.high < 1 / (1 + tolerance):
+        """A difference must be significant, and beyond the tolerance by a margin.
+
+        The whole interval must exclude 1. The margin is half of its reach, which leaves a chance of
+        a few percent that a difference of exactly the tolerance counts as beyond it.
+        """
+        if self.high < 1 and math.sqrt(self.value * self.high) < 1 / (1 + tolerance):
             return "slower"
-        if self.low > 1 + tolerance:
+        if self.low > 1 and math.sqrt(self.value * self.low) > 1 + tolerance:
             return "faster"
         if self.not_slower(tolerance) and self.high <= 1 + tolerance:
             return "same"

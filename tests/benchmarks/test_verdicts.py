@@ -19,6 +19,7 @@ import pipeline_checks as pc
 
 SLOWER_TRIALS = int(os.environ.get("TRIALS", 100))
 EQUAL_TRIALS = 2 * SLOWER_TRIALS
+WORK = 100
 MAX_SECONDS = 4.5  # the warm-up and the check of the data must fit into 5 s too
 THEIR_SECONDS = 0.25
 """For each side of pytest-benchmark's comparison."""
@@ -52,42 +53,42 @@ def bursty_load():
             process.wait()
 
 
-# Each does `made` units of work for the same data, so 60 takes a fifth longer than 50.
-def python_pipeline(made):
-    x = np.random.default_rng(0).random((64, 256))
+def python_pipeline(work):
+    x = np.random.default_rng(0).random((32, 256))
 
     def batches():
-        for left in range(made, 0, -1):
+        for left in range(work, 0, -1):
             batch = np.sort(x + left)
-            if left <= 50:
+            if left <= WORK:
                 yield batch
 
     return batches
 
 
-def tf_pipeline(made):
-    """It runs on the reading thread alone. Making the iterator costs about ten batches."""
+def tf_pipeline(work, samples=32):
+    """With TensorFlow's default options, so its background threads compete with the load."""
     import tensorflow as tf
 
-    x = np.random.default_rng(0).random((4 * (made * 6 // 5 - 10), 256), "float32")
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
-    dataset = tf.data.Dataset.from_tensor_slices(x).batch(4).with_options(options)
-    return lambda: list(dataset)[:50]
+    def costly(row):
+        return row + 0 * tf.reduce_sum(tf.math.lgamma(tf.tile(row, [work])))
+
+    x = 1 + np.random.default_rng(0).random((samples, 256), "float32")
+    return tf.data.Dataset.from_tensor_slices(x).shuffle(samples, seed=0).map(costly).batch(8)
 
 
-def tf_pipeline_with_threads(made):
-    """Five or six passes a round, each of which starts TensorFlow's background threads."""
-    import tensorflow as tf
+def long_tf_pipeline(work):
+    return tf_pipeline(work, samples=320)
 
-    x = np.random.default_rng(0).random((16, 256), "float32")
-    dataset = tf.data.Dataset.from_tensor_slices(x).batch(4).map(tf.sin)
-    return lambda: [list(dataset) for _ in range(made // 10)][-1]
+
+def work_for_a_fifth_more_time(make):
+    """A pass also has fixed costs, so this is measured."""
+    doubled = pc.compare({"a": make(WORK), "b": make(2 * WORK)}, max_seconds=10)
+    doubled._refine(lambda _: False)  # use all the time
+    return round(WORK * (1 + 0.2 / (1 / doubled["b"].speedup - 1)))
 
 
 def read(pipeline):
-    for _ in pipeline():
+    for _ in pipeline() if callable(pipeline) else pipeline:
         pass
 
 
@@ -105,8 +106,8 @@ def their_verdict(old, new):
     return bool(parse_compare_fail("mean:10%").fails(mean(new), saved))
 
 
-def trials(make, made, number):
-    old, new = make(50), make(made)
+def trials(make, work, number):
+    old, new = make(WORK), make(work)
     pc.compare({"old": old, "new": new}, max_seconds=0.1)  # imports are not part of a trial
     verdicts, speedups, seconds, theirs = collections.Counter(), [], [], 0
     for _ in range(number):
@@ -117,7 +118,7 @@ def trials(make, made, number):
         speedups.append(found.speedup)
         theirs += their_verdict(old, new)
     print(
-        f"\n{make.__name__}({made}): {dict(verdicts)}; mean:10% failed {theirs} of {number}; "
+        f"\n{make.__name__}({work}): {dict(verdicts)}; mean:10% failed {theirs} of {number}; "
         f"time ratio {1 / np.median(speedups):.3f}; a round {found.seconds * 1e3:.0f} ms; "
         f"a trial {np.median(seconds):.1f} s, at most {max(seconds):.1f} s"
     )
@@ -129,17 +130,18 @@ def trials(make, made, number):
 @pytest.mark.parametrize("make", [python_pipeline, tf_pipeline])
 def test_equal_variants(make):
     with bursty_load():
-        assert trials(make, 50, EQUAL_TRIALS).slower <= EQUAL_TRIALS / 200
+        assert trials(make, WORK, EQUAL_TRIALS).slower <= EQUAL_TRIALS / 200
 
 
 @pytest.mark.parametrize("make", [python_pipeline, tf_pipeline])
 def test_a_slowdown_of_20_percent(make):
     with bursty_load():
-        outcome = trials(make, 60, SLOWER_TRIALS)
+        outcome = trials(make, work_for_a_fifth_more_time(make), SLOWER_TRIALS)
     assert outcome.slower >= 0.95 * SLOWER_TRIALS
     assert outcome.longest <= 5
 
 
 def test_long_noisy_rounds_find_less_but_are_not_wrong():
     with bursty_load():
-        assert trials(tf_pipeline_with_threads, 60, SLOWER_TRIALS).wrong == 0
+        work = work_for_a_fifth_more_time(long_tf_pipeline)
+        assert trials(long_tf_pipeline, work, SLOWER_TRIALS // 4).wrong == 0

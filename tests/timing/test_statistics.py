@@ -69,12 +69,15 @@ def verdict(race, name="b"):
         (0.5, 0.95, "slower"),
         (0.96, 1.04, "same"),
         (0.97, 0.99, "same"),  # significant, but within the tolerance
-        (0.5, 0.97, "inconclusive"),  # significant, but perhaps within the tolerance
+        (0.5, 0.97, "slower"),
+        (1.02, 2.0, "faster"),
+        (0.88, 0.99, "inconclusive"),  # significant, but may well be within the tolerance
+        (1.01, 1.13, "inconclusive"),
         (0.3, 1.2, "inconclusive"),  # large, but not significant
         (1.0, 1.3, "inconclusive"),
     ],
 )
-def test_a_verdict_needs_the_whole_interval(low, high, expected):
+def test_a_difference_must_be_significant_and_large(low, high, expected):
     assert Estimate(math.sqrt(low * high), low, high).verdict(0.05) == expected
 
 
@@ -100,12 +103,21 @@ def test_the_risks_of_all_looks_and_variants_add_up_to_the_whole():
 
 
 def test_stopping_early_with_many_variants_keeps_the_promised_risk(monkeypatch):
-    """Each variant sits exactly on the tolerance, where a false "slower" is likeliest."""
+    """The noise is so large that the tolerance adds no protection."""
     monkeypatch.setattr(statistics, "RISK", 0.1)
-    costs = {"a": 0.01} | dict.fromkeys("bcde", 0.0105)
-    races = [Machine(seed, jitter=0.1).race(costs) for seed in range(200)]
+    races = [Machine(seed, jitter=1).race(dict.fromkeys("abcde", 0.01)) for seed in range(200)]
     wrong = sum(any(verdict(race, name) == "slower" for name in "bcde") for race in races)
-    assert wrong <= 200 * 0.1 / 2
+    assert 0 < wrong <= 200 * 0.1 / 2
+
+
+@pytest.mark.parametrize("jitter", [0.02, 0.05, 0.1, 0.2])
+def test_a_slowdown_within_the_tolerance_is_seldom_called_slower(jitter):
+    def slower(cost):
+        races = (Machine(seed, jitter).race({"a": 0.02, "b": 0.02 * cost}) for seed in range(200))
+        return sum(verdict(race) == "slower" for race in races)
+
+    assert slower(1.025) <= 1
+    assert slower(1.05) <= 20
 
 
 def test_bursts_of_load_neither_make_nor_hide_a_slowdown():
