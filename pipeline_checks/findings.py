@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ParamSpec, TypeVar
 
+from pipeline_checks import events
 from pipeline_checks.display import one_line, plain
 
 # Root causes come before what they can cause, and reports keep this order.
@@ -47,6 +48,13 @@ class Finding:
     @property
     def stage(self) -> str | None:
         return None if self.at is None else self.stages[self.at]
+
+    def _record_(self) -> events.Record:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+
+    @classmethod
+    def _from_record(cls, record: events.Record) -> Finding:
+        return cls(**{**record, "stages": tuple(record["stages"])})
 
     def diagram(self) -> str:
         """The stages, wrapped to a terminal's width, with the guilty one underlined."""
@@ -102,7 +110,7 @@ _R = TypeVar("_R")
 
 
 def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Mark an entry point: its failures show no frame of this library."""
+    """Mark an entry point: its failures are published, and show no frame of this library."""
 
     @functools.wraps(function)
     def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -110,6 +118,7 @@ def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
         try:
             return function(*args, **kwargs)
         except PipelineAssertionError as failure:
+            events.publish({"kind": "report", "findings": [f._record_() for f in failure.findings]})
             failure.__traceback__ = None
             raise  # a bare raise does not add this frame again
 

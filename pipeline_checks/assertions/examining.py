@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypedDict, Unpack
 
-from pipeline_checks import events
 from pipeline_checks.checks import length
 from pipeline_checks.checks.subject import MoreEpochs, Subject
 from pipeline_checks.findings import Finding, PipelineAssertionError, Unchecked, public
@@ -16,7 +15,6 @@ from pipeline_checks.recording import Plan, Recording, read
 from pipeline_checks.recording.reader import given_up
 from pipeline_checks.recording.source import Source
 from pipeline_checks.report import examined
-from pipeline_checks.report.result import Report
 
 Result = Finding | Unchecked
 Check = Callable[[Subject], Iterable[Result]]
@@ -121,7 +119,6 @@ def conclude(results: Iterable[Result], *subjects: tuple[str, Subject]) -> None:
     if subjects:
         examined.publish(subjects)
     if findings:
-        events.publish(Report(findings))
         raise PipelineAssertionError(findings)
 
 

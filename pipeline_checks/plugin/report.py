@@ -18,7 +18,7 @@ from pipeline_checks.findings import Finding, PipelineAssertionError
 from pipeline_checks.plugin.results import Results
 from pipeline_checks.report import examined
 from pipeline_checks.report.markdown import markdown
-from pipeline_checks.report.run import OUTCOMES, Entry, Run, finding_record, findings_from
+from pipeline_checks.report.run import OUTCOMES, Entry, Run
 
 _MOST_ERROR = 500
 
@@ -45,7 +45,7 @@ class Reporter:
         report = yield
         if call.excinfo and (raised := _findings(call.excinfo.value)):
             # NumPy's integers, as an epoch or a step, are the only values that JSON lacks.
-            report.pipeline_raised = json.dumps(list(map(finding_record, raised)), default=int)
+            report.pipeline_raised = json.dumps([each._record_() for each in raised], default=int)
         return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -63,7 +63,7 @@ class Reporter:
         self._places[name] = (name.partition("::")[0], line, name)
         test = self._tests.setdefault(name, Entry(name, outcome))
         test.outcome = min(test.outcome, outcome, key=OUTCOMES.index)
-        raised = findings_from(json.loads(getattr(report, "pipeline_raised", "[]")))
+        raised = [*map(Finding._from_record, json.loads(getattr(report, "pipeline_raised", "[]")))]
         test.raised += raised
         if report.failed and not raised and not test.error:
             test.error = _reason(report)

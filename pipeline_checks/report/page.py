@@ -15,7 +15,7 @@ from pipeline_checks.report.run import HANDLED, Entry, Run, heading
 _MOST_PLOTS = 100
 _MOST_OPEN = 20
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_INSTALL = "Plots need Matplotlib: pip install 'pipeline-checks[plot]'. The rest is complete."
+_INSTALL = "Plots need Matplotlib: pip install matplotlib (the `plot` extra). The rest is complete."
 _READING = (
     "In the plots of order, an even cloud is a good shuffle and a diagonal band is a weak one. "
     "A blue line is the source's order, and a purple line is the first epoch's order again: "

@@ -8,7 +8,6 @@ from typing import Any
 from pipeline_checks.display import count, in_notebook
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.report.cards import finding_html, unchecked_html
-from pipeline_checks.report.run import finding_record
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +34,6 @@ class Report:
     def _record_(self) -> dict[str, Any]:
         return {
             "kind": "report",
-            "findings": [finding_record(finding) for finding in self.findings],
+            "findings": [finding._record_() for finding in self.findings],
             "unchecked": [str(each) for each in self.unchecked],
         }

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pipeline_checks.events import Record
@@ -13,15 +11,6 @@ from pipeline_checks.findings import Finding
 OUTCOMES = ("failed", "error", "xpassed", "xfailed", "passed", "skipped")
 """In the order of the report. A test has the first that any of its phases had."""
 HANDLED = "Caught by the test, or returned to it by an audit"
-
-
-def finding_record(finding: Finding) -> Record:
-    names = (each.name for each in dataclasses.fields(finding) if each.compare)
-    return {name: getattr(finding, name) for name in names}
-
-
-def findings_from(records: Iterable[Record]) -> list[Finding]:
-    return [Finding(**{**record, "stages": tuple(record["stages"])}) for record in records]
 
 
 @dataclass
@@ -46,8 +35,8 @@ class Entry:
     @property
     def handled(self) -> list[Finding]:
         """The findings that did not end it."""
-        found = (findings_from(record["findings"]) for record in self.of_kind("report"))
-        unique = dict.fromkeys(finding for each in found for finding in each)
+        found = (each for record in self.of_kind("report") for each in record["findings"])
+        unique = dict.fromkeys(map(Finding._from_record, found))
         return [finding for finding in unique if finding not in self.raised]
 
     @property

@@ -209,7 +209,7 @@ def test_without_matplotlib_only_the_plots_are_missing(tmp_path):
     page = html.unescape((tmp_path / "r.html").read_text("utf-8"))
     assert result.returncode == 1
     for told in (result.stdout, page):
-        assert told.count("pip install 'pipeline-checks[plot]'") == 1
+        assert told.count("pip install matplotlib") == 1
     for kept in ("frozen-shuffle", "with epoch 1: 1.00 (epoch 2)", "speed-up", "A pass takes"):
         assert kept in page
     assert "<img alt" not in page
