@@ -106,7 +106,7 @@ def _observe(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
     ours, theirs = _all(a, view), _all(b, view)
     shared = among(theirs, ours)
     if shared.any() and not keyed:
-        shared &= _telling(b, leaves, len(ours)) | _too_many(a, b, view)
+        shared &= (_telling(b, leaves, len(ours)) & ~_common(b, view)) | _too_many(a, b, view)
     if not shared.any() and not keyed and (by_id := _by_id_leaf(a, b)):
         view = by_id
         ours, theirs = _all(a, view), _all(b, view)
@@ -193,6 +193,12 @@ def _telling(subject: Subject, leaves: list[Leaf], others: int) -> np.ndarray:
         changes = np.concatenate([epoch.columns[leaf.path].changes for epoch in epochs])
         bits += changes * bits_per_value(leaf)
     return bits >= enough_bits(epochs[0].samples * others / len(subject.recording.epochs))
+
+
+def _common(subject: Subject, view: View) -> np.ndarray:
+    """For each sample, whether a good part of its split is the same: a placeholder, or erased."""
+    values, times = np.unique(first := view(subject.recording.epochs[0]), return_counts=True)
+    return among(_all(subject, view), values[times > max(8, len(first) / 5)])
 
 
 def _too_many(a: Subject, b: Subject, view: View) -> bool:

@@ -1,4 +1,4 @@
-"""Leakage behind an augmentation that changes every sample, with no ids to go by."""
+"""Leakage where equal samples do not show it, or do not mean it."""
 
 import shutil
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import pipeline_checks as pc
 from fixtures.files import write_image_folders
-from tests.support import fails, table
+from tests.support import batches, codes, fails, table
 
 X, Y = table(300)
 IMAGES = np.random.default_rng(0).integers(0, 256, (60, 8, 8, 3), np.uint8)
@@ -72,6 +72,15 @@ def test_simple_rows_that_agree_by_chance_are_no_leakage():
     answers = np.random.default_rng(0).integers(0, 2, (300, 6)).astype("float32")
     first, second = sliced(answers[:200], Y[:200]), sliced(answers[200:], Y[200:])
     assert leakage(train(first), second.batch(20)) == []
+
+
+def test_a_placeholder_in_both_splits_is_no_leakage():
+    x = X.copy()
+    x[::3] = X[0]
+    first, second = (x[:200], Y[:200]), (x[200:], Y[200:])
+    assert leakage(batches(first), [second]) == []
+    x[202] = x[1]
+    assert codes(batches(first), validation=[second]) == ["leakage"]
 
 
 def folder(path, **options):
