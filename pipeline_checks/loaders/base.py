@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import multiprocessing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -111,6 +112,7 @@ class Loader:
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
+        self._other_processes = set(multiprocessing.active_children())
 
     def open(self) -> Iterator[Any]:
         """A new iterator over one pass."""
@@ -120,6 +122,12 @@ class Loader:
         """Release what `open` took, without ending a stream that the user owns."""
         if iterator is not self.pipeline and hasattr(iterator, "close"):
             iterator.close()
+
+    def kill_workers(self) -> None:
+        """End the processes that reading has started. For when `close` waits for a hung one."""
+        for worker in set(multiprocessing.active_children()) - self._other_processes:
+            worker.kill()
+            worker.join(1)
 
     def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
         """At most `limit` batches of a native iterator, in `Bundle`s if `bundle` allows."""

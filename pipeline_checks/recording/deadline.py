@@ -62,9 +62,13 @@ def _release(release: Callable[[], object]) -> threading.Thread:
 
 
 def closing(loader: Loader, iterator: Iterator[Any]) -> Callable[[], None]:
-    """Start `loader.close`. Gives a function that waits for it, but not for ever."""
+    """Start `loader.close`, and give a function that waits for its end. Neither waits for ever."""
     if not loader.native:
-        loader.close(iterator)
+        try:
+            with Deadline(_CLOSING_SECONDS) as deadline:
+                deadline.call(loader.close, iterator)
+        except Stalled:
+            loader.kill_workers()
         return lambda: None
     thread = _release(lambda: loader.close(iterator))
     return lambda: _wait_for(thread, _CLOSING_SECONDS)

@@ -15,6 +15,7 @@ from typing import Any
 from pipeline_checks.loaders import is_factory, loader_for, takes_epoch
 from pipeline_checks.loaders.base import Loader
 from pipeline_checks.loaders.devices import Destination
+from pipeline_checks.recording.deadline import closing
 
 Step = Callable[[Any], Any]
 Guard = Callable[..., Any]
@@ -132,4 +133,5 @@ class Loop:
             self._destination.wait()
             made.seconds += perf_counter() - opened
         finally:
-            loader.close(iterator)
+            wait = closing(loader, iterator)
+            wait()

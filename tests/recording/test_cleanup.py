@@ -110,6 +110,20 @@ def test_grain_threads_are_stopped(check, outcome):
     )
 
 
+def test_a_clean_up_that_waits_for_a_hung_worker_is_cut_short(check, monkeypatch):
+    monkeypatch.setattr("pipeline_checks.recording.deadline._CLOSING_SECONDS", 0.5)
+
+    def batches():
+        worker = multiprocessing.get_context("fork").Process(target=signal.pause)
+        worker.start()
+        try:
+            yield from X.reshape(10, 4, 3)
+        finally:
+            worker.join()
+
+    check(batches, "passes")
+
+
 @pytest.mark.parametrize("function", [False, True], ids=["loader", "function"])
 def test_timing_stops_persistent_workers(leaves_nothing, function):
     loader = data.DataLoader(Rows("passes"), 4, num_workers=1, persistent_workers=True)
