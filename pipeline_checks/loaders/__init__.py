@@ -95,7 +95,7 @@ def _iterable(value: Any) -> bool:
     return isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
 
 
-def loader_for(pipeline: Any) -> Loader:
+def loader_for(pipeline: Any, made_by: Callable[..., Any] | None = None) -> Loader:
     if isinstance(pipeline, Loader):
         return pipeline
     data = isinstance(pipeline, str | bytes | dict) or tensor_of(pipeline) is not None
@@ -105,7 +105,9 @@ def loader_for(pipeline: Any) -> Loader:
             "tf.data.Dataset, a DataLoader, any other iterable of batches, or a function that "
             "returns one."
         )
-    return _ask("loader", pipeline)
+    loader = _ask("loader", pipeline)
+    loader.ours = inspect.isgeneratorfunction(made_by)
+    return loader
 
 
 def handing_over(run: Callable[[Feed], Any]) -> contextlib.AbstractContextManager[None]:

@@ -107,6 +107,8 @@ class Loader:
     loop = "restart"
     native = False
     """Reading blocks in code that no signal interrupts, so it goes through `feed`."""
+    ours = False
+    """The pipeline is a generator that was made for this reading, and no stream of the user's."""
     saves_later_passes = True
     """The state from `save` is meant to fix the order of the iterators that follow, too."""
 
@@ -120,7 +122,7 @@ class Loader:
 
     def close(self, iterator: Iterator[Any]) -> None:
         """Release what `open` took, without ending a stream that the user owns."""
-        if iterator is not self.pipeline and hasattr(iterator, "close"):
+        if (self.ours or iterator is not self.pipeline) and hasattr(iterator, "close"):
             iterator.close()
 
     def kill_workers(self) -> None:

@@ -144,7 +144,7 @@ class Reader:
             made = self._guarded(call_factory, self._factory, self._epoch - 1)
             if self.loader is None or made is not self.loader.pipeline:
                 self._let_go()
-                self.loader = loader_for(made)
+                self.loader = loader_for(made, self._factory)
         assert self.loader is not None
         if not self._trained:
             self._trained = True

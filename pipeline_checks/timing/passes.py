@@ -114,7 +114,7 @@ class Loop:
             made.seconds = perf_counter() - start
             if self.loader is None or built is not self.loader.pipeline:
                 self.finish()
-                self.loader = loader_for(built)
+                self.loader = loader_for(built, self._pipeline)
         loader = self.loader
         assert loader is not None
         start = perf_counter()

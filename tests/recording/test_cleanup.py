@@ -8,6 +8,7 @@ import pickle
 import random
 import signal
 import threading
+import time
 
 import grain
 import numpy as np
@@ -113,8 +114,9 @@ def test_grain_threads_are_stopped(check, outcome):
 def test_a_clean_up_that_waits_for_a_hung_worker_is_cut_short(check, monkeypatch):
     monkeypatch.setattr("pipeline_checks.recording.deadline._CLOSING_SECONDS", 0.5)
 
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+
     def batches():
-        worker = multiprocessing.get_context("fork").Process(target=signal.pause)
         worker.start()
         try:
             yield from X.reshape(10, 4, 3)
@@ -122,6 +124,7 @@ def test_a_clean_up_that_waits_for_a_hung_worker_is_cut_short(check, monkeypatch
             worker.join()
 
     check(batches, "passes")
+    assert worker.exitcode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("function", [False, True], ids=["loader", "function"])
