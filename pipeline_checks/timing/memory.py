@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import math
 import sys
 import threading
 from collections.abc import Generator
@@ -47,7 +48,7 @@ def assert_memory_bounded(
     epochs = arguments.whole("epochs", epochs, least=3)
     plan = Plan(epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count")
     levels: list[int] = []
-    with _Meter() as meter, contextlib.closing(_epochs(pipeline, plan)) as reading:
+    with _Meter(max_bytes or math.inf) as meter, contextlib.closing(_epochs(pipeline, plan)) as reading:
         for recording in reading:
             if fault := recording.fault or given_up(recording):
                 if len(levels) >= epochs and fault.code == "runs-out":
@@ -102,7 +103,8 @@ def _epochs(pipeline: Any, plan: Plan) -> Generator[Recording, None, None]:
 class _Meter:
     """Bytes gained since it was entered. A thread keeps the peak."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
         self.peak = 0
         self.in_workers = (0, 0)
         """The bytes and the number of child processes at the peak."""
@@ -144,6 +146,9 @@ class _Meter:
             if (gain := held - self._children_before.get(pid, 0)) > 0
         ]
         level = self._own() - self._own_before + sum(gains)
+        if level > max(self.peak, self._limit):  # the allocator may hold many freed batches
+            _trim()
+            level = self._own() - self._own_before + sum(gains)
         if level > self.peak:
             self.peak, self.in_workers = level, (sum(gains), len(gains))
         return level
@@ -172,6 +177,10 @@ def _private(process: psutil.Process) -> int:
 
 def _release_free_memory() -> None:
     gc.collect()
+    _trim()
+
+
+def _trim() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):  # only glibc has it
             ctypes.CDLL(None).malloc_trim(0)
