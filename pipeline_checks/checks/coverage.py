@@ -129,7 +129,7 @@ def _is_augmented(subject: Subject, window: Window, windows: list[Window], count
     if subject.recording.keyed or other is None:
         return subject.augmented and not subject.recording.keyed
     strangers = subject.as_in_source(window)[counts.unknown.first]
-    again = np.isin(strangers, subject.as_in_source(other)).mean()
+    again = among(strangers, subject.as_in_source(other)).mean()
     return counts.unknown.count > len(window) / 20 and bool(again < 0.9)
 
 

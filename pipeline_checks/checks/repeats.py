@@ -7,7 +7,7 @@ import numpy as np
 from pipeline_checks.checks import offenders
 from pipeline_checks.checks.passes import Window
 from pipeline_checks.checks.subject import KEY, Subject, suspect_for
-from pipeline_checks.checks.tally import Tally, batch_signatures, distinct, signature, tally
+from pipeline_checks.checks.tally import Tally, among, batch_signatures, distinct, signature, tally
 from pipeline_checks.display import count
 from pipeline_checks.findings import Finding, Unchecked
 from pipeline_checks.recording.fingerprint import scramble
@@ -114,7 +114,7 @@ def _redrawn(subject: Subject, window: Window, other: Window, counts: Tally, exa
     if not exact and counts.repeated.count <= subject.batch_size // 4:
         return False  # a dropped batch may part a few twins
     twice = np.unique(window.ids[counts.repeated.first])
-    values, times = np.unique(other.ids[np.isin(other.ids, twice)], return_counts=True)
+    values, times = np.unique(other.ids[among(other.ids, twice)], return_counts=True)
     blanked = _blank(subject, window)[counts.repeated.first].all()  # by augmentation
     return bool(np.isin(twice, values[times > 1]).mean() < 0.6 and not blanked)
 

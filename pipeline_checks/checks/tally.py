@@ -106,10 +106,11 @@ def among(ids: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each of `ids`, whether `others` has it."""
     if not len(others):
         return np.zeros(len(ids), bool)
-    ordered, order = np.sort(others), np.argsort(ids)
-    found = np.empty(len(ids), bool)
-    wanted = ids[order]  # searching in order is several times quicker
-    found[order] = ordered[np.minimum(ordered.searchsorted(wanted), len(ordered) - 1)] == wanted
+    ordered, found = np.sort(others), np.empty(len(ids), bool)
+    for start in range(0, len(ids), _AT_ONCE):
+        order = start + np.argsort(ids[start : start + _AT_ONCE])
+        wanted = ids[order]  # searching in order is several times quicker
+        found[order] = ordered[np.minimum(ordered.searchsorted(wanted), len(ordered) - 1)] == wanted
     return found
 
 

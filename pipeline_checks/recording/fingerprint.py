@@ -21,6 +21,7 @@ Rows = np.ndarray | list[Any]
 """One leaf of some samples: a numeric array with a batch axis, or one entry per sample."""
 
 _SHORT_ROW_BYTES = 2048  # up to here, copying a row out is quicker than making a view of it
+_AT_ONCE = 1 << 16  # so that temporary arrays stay small
 _NUMBERS = (numbers.Real, np.bool_)
 
 
@@ -137,10 +138,12 @@ def fingerprints(rows: Rows) -> np.ndarray:
 def scramble(values: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser: one-to-one, and every bit of the input moves half of the output."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values ^= values >> np.uint64(shift)
-        values *= np.uint64(factor)
-    values ^= values >> np.uint64(31)
+    for start in range(0, len(values), _AT_ONCE):
+        part = values[start : start + _AT_ONCE]
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            part ^= part >> np.uint64(shift)
+            part *= np.uint64(factor)
+        part ^= part >> np.uint64(31)
     return values
 
 

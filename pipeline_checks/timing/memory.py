@@ -48,7 +48,10 @@ def assert_memory_bounded(
     epochs = arguments.whole("epochs", epochs, least=3)
     plan = Plan(epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count")
     levels: list[int] = []
-    with _Meter(max_bytes or math.inf) as meter, contextlib.closing(_epochs(pipeline, plan)) as reading:
+    with (
+        _Meter(max_bytes or math.inf) as meter,
+        contextlib.closing(_epochs(pipeline, plan)) as reading,
+    ):
         for recording in reading:
             if fault := recording.fault or given_up(recording):
                 if len(levels) >= epochs and fault.code == "runs-out":

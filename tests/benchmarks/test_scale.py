@@ -41,6 +41,18 @@ def test_bytes_per_sample(hint, lose):
     assert each <= 32
 
 
+def test_bytes_per_sample_when_drawn_with_replacement():
+    n = 10_000_000
+
+    def drawn(epoch):
+        rng = np.random.default_rng(epoch)
+        return (rng.integers(0, n, 1000) for _ in range(n // 1000))
+
+    each = peak_bytes(drawn, True, size=n) / n
+    print(f"\n10 million samples, 2 epochs, size=, drawn with replacement: {each:.1f} bytes each")
+    assert each <= 32
+
+
 def test_memory_does_not_depend_on_a_samples_size():
     small, large = (
         peak_bytes(made_on_demand(200_000, w, size=50), size=200_000) for w in (4, 4000)
