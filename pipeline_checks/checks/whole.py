@@ -56,7 +56,7 @@ def everything(subject: Subject, allow_nan: bool | Collection[object]) -> Result
         if len(recording.epochs) == 1:
             yield Unchecked("never-ends", f"epoch 1 had not ended after {read}.", needs)
             for code in _NEED_AN_EPOCH + ("frozen-shuffle",) * subject.training:
-                yield Unchecked(code, f"only the first {read} could be read in time.", needs)
+                yield Unchecked(code, f"only {read} could be read in time.", needs)
         else:
             yield Unchecked("runs-out", f"time ran out in epoch {len(recording.epochs)}.", needs)
     if not readable(subject):

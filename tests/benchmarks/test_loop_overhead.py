@@ -10,7 +10,7 @@ from pipeline_checks.timing.statistics import estimate
 
 X = np.zeros((160_000, 10), "float32")
 SECONDS = 10
-TOO_QUICK = pytest.mark.xfail(reason="counting a batch is over 2% of a quarter of a microsecond")
+TOO_QUICK = pytest.mark.xfail(reason="counting a batch is over 2% of a fifth of a microsecond")
 
 
 def numpy_slices():
@@ -30,10 +30,10 @@ def data_loader():
 
 
 @pytest.mark.parametrize("step", [None, id], ids=["no step", "trivial step"])
-@pytest.mark.parametrize(
-    "make", [pytest.param(numpy_slices, marks=TOO_QUICK), tf_data, data_loader]
-)
-def test_a_round_takes_at_most_2_percent_longer_than_a_bare_loop(make, step):
+@pytest.mark.parametrize("make", [numpy_slices, tf_data, data_loader])
+def test_a_round_takes_at_most_2_percent_longer_than_a_bare_loop(make, step, request):
+    if make is numpy_slices and step is None:
+        request.applymarker(TOO_QUICK)
     pipeline = make()
     runner = Runner(pipeline, step=step)
     runner.prepare()

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 
-PAIRS = 30
+PAIRS = 100  # a start varies by far more than the plugin adds
 
 
 def processor_seconds():
