@@ -175,7 +175,8 @@ class Deadline:
                 feed.cancel()
             _wait_for(reader)
             if item is not _END:
-                _wait_for(_release(feed.release))
+                hurry = reader.is_alive() or self.spent  # it is stuck, or there is no time left
+                _wait_for(_release(feed.release), _GRACE_SECONDS if hurry else _CLOSING_SECONDS)
 
     def _next(self, items: queue.Queue[_T], feed: Feed) -> _T:
         since, self.pending = time.monotonic(), 0
