@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.assertions.examining import Reading
-from pipeline_checks.findings import ASSERTION_CODES, AUDIT_CODES
+from pipeline_checks.core.faults import FAULTS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -40,13 +39,13 @@ def test_every_name_and_argument_is_documented(name):
     if inspect.isfunction(function := getattr(pc, name)):
         _, *parameters = inspect.signature(function).parameters.values()
         named = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
-        for argument in (*named, *Reading.__annotations__):
+        for argument in named:
             assert re.search(rf"`{argument}`|\b{argument}=", REFERENCE)
 
 
 def test_every_code_and_option_is_documented(pytestconfig):
-    for code in (*AUDIT_CODES, *ASSERTION_CODES):
-        assert f"| `{code}` |" in PAGES[ROOT / "docs/faults.md"]
+    for code, fault in FAULTS.items():
+        assert f"| `{code}` | {fault.title} |" in PAGES[ROOT / "docs/faults.md"]
     options = [name for name in vars(pytestconfig.option) if name.startswith("pipeline_")]
     assert options
     for option in options:

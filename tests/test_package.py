@@ -13,8 +13,15 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("display", "arguments", "events", "findings", "loaders", "recording", "checks"),
-    *("timing", "report", "assertions", "api", "plugin", "__init__"),
+    "core",
+    "adapters",
+    "recording",
+    "checks",
+    "timing",
+    "report",
+    "api",
+    "plugin",
+    "__init__",
 ]
 FRAMEWORKS = {"tensorflow", "keras", "torch", "jax", "grain", "datasets", "pandas"}
 USERS_TEST = f"""
@@ -50,7 +57,7 @@ def test_imports_go_one_way():
         for package, *inside in imports(path):
             if package == "pipeline_checks" and inside:
                 assert LAYERS.index(inside[0]) <= LAYERS.index(layer), (path, inside)
-            assert package not in FRAMEWORKS or layer in ("loaders", "timing", "plugin"), (
+            assert package not in FRAMEWORKS or layer in ("adapters", "timing", "plugin"), (
                 path,
                 package,
             )

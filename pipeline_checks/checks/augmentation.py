@@ -8,68 +8,75 @@ import math
 import numpy as np
 
 from pipeline_checks.checks import chance
-from pipeline_checks.checks.echoes import Echoes
-from pipeline_checks.checks.passes import Window, names
-from pipeline_checks.checks.subject import KEY, MoreEpochs, Results, Subject, suspect_for
-from pipeline_checks.checks.tally import among, distinct, matched
-from pipeline_checks.display import count
-from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.checks.draws import RepeatedDraws
+from pipeline_checks.checks.observed import KEY, MoreEpochs, Observed, Results, suspect_for
+from pipeline_checks.checks.passes import Pass, names
+from pipeline_checks.checks.tally import among, distinct, matched, signature
+from pipeline_checks.core.display import count
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding, Unchecked
 from pipeline_checks.recording.data import Leaf
 
 _CODE = "frozen-augmentation"
 _RAREST = 0.05  # a transform applied at least this often is told from none
 _MOST_TO_MATCH = 5000
-_NEW_SEED = "seed the generator anew for each epoch and each worker, or let it run on."
 
 
-def augmentation(subject: Subject) -> Results:
-    proofs = list(subject.proven(_CODE))
-    observed = list(_observe(subject))
-    found = [result for result in observed if isinstance(result, Finding)]
-    yield from found or proofs[:1] or observed
+def augmentation(observed: Observed) -> Results:
+    proofs = list(observed.proven(_CODE))
+    results = list(_observe(observed))
+    found = [result for result in results if isinstance(result, Finding)]
+    yield from found or proofs[:1] or results
 
 
-def _observe(subject: Subject) -> Results:
-    windows, identity = subject.windows, subject.identity
-    meant = subject.augmented or (
-        subject.structure.random and suspect_for(subject.structure, _CODE)
-    )
-    if len(windows) < 2 or (subject.recording.cut and not windows[1].whole):
-        if subject.augmented:
-            yield Unchecked(_CODE, "no two whole passes were read.", "more epochs= or max_seconds=")
-        return
-    followed = not identity.whole and not identity.blind
-    if not meant and not followed and not identity.blind:
-        return
-    met, changed = 0, 0
-    for a, b in itertools.pairwise(windows):
+def _changes(observed: Observed, followed: bool) -> tuple[int, int]:
+    """How many samples came again in the next pass, and how many of those had changed."""
+    met = changed = 0
+    for a, b in itertools.pairwise(observed.passes):
+        if signature(a.content) == signature(b.content):
+            met += len(b)
+            continue
         seen = among(b.ids, a.ids) if followed else np.ones(len(b), bool)
         new = int((seen & ~among(b.content, a.content)).sum())
-        if not followed:  # what one pass dropped is new in the next, augmented or not
-            dropped = subject.size - len(a) if subject.size else subject.batch_size - 1
-            new -= min(new, dropped) if len(set(a.run[0].sizes.tolist())) == 1 else 0
+        if not followed and not np.ptp(a.run[0].sizes):
+            # What one pass dropped is new in the next, augmented or not.
+            new -= min(new, observed.size - len(a) if observed.size else observed.batch_size - 1)
         met, changed = met + int(seen.sum()), changed + new
+    return met, changed
+
+
+def _observe(observed: Observed) -> Results:
+    passes, identity, structure = observed.passes, observed.identity, observed.structure
+    meant = observed.hints.augmented or (structure.random and suspect_for(structure, _CODE))
+    if len(passes) < 2 or (observed.recording.cut and not passes[1].is_complete):
+        if observed.hints.augmented:
+            yield Unchecked(_CODE, "no two whole passes were read.", "more epochs= or max_seconds=")
+        return
+    if not meant and (structure.unchanged or (identity.is_known and identity.is_all_content)):
+        return
+    followed = identity.is_known and not identity.is_all_content
+    met, changed = _changes(observed, followed)
     if not changed:
         if meant:
-            yield _by_sample(subject, windows, met)
-    elif not followed and subject.structure.resampled and not identity.blind:
-        yield Unchecked(_CODE, "each epoch draws other samples, augmented or not.", KEY)
+            yield _by_sample(observed, passes, met)
+    elif not followed and structure.resampled and identity.is_known:
+        yield observed.unchecked(_CODE, "each epoch draws other samples, augmented or not.", KEY)
     else:
-        yield from _by_position(subject, windows, followed)
+        yield from _by_position(observed, passes, followed)
 
 
-def _by_sample(subject: Subject, windows: list[Window], met: int) -> Finding | Unchecked:
+def _by_sample(observed: Observed, passes: list[Pass], met: int) -> Finding | Unchecked:
     message = (
-        f"each of the {count(len(windows[0]), 'sample')} is exactly the same in {names(windows)}."
+        f"each of the {count(len(passes[0]), 'sample')} is exactly the same in {names(passes)}."
     )
     if -met * math.log(1 - _RAREST) < chance.CONVINCING:
         return MoreEpochs(_CODE, "too few samples came twice to tell a rare transform from none.")
     fix = "check that this data gets the transform, after any cache, with new draws each epoch."
-    return subject.finding(_CODE, message, fix, epoch=windows[1].place(0).epoch)
+    return observed.finding(_CODE, message, fix, epoch=passes[1].place(0).epoch)
 
 
-def _probes(leaf: Leaf, window: Window) -> np.ndarray:
-    values = window.probes(leaf.path)
+def _sketches(leaf: Leaf, each: Pass) -> np.ndarray:
+    values = each.sketches(leaf)
     return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
 
 
@@ -86,17 +93,17 @@ def _nearest(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray] | No
     return clear, index[clear, 0]
 
 
-def _by_position(subject: Subject, windows: list[Window], followed: bool) -> Results:
+def _by_position(observed: Observed, passes: list[Pass], followed: bool) -> Results:
     """Behind a working shuffle, draws that repeat meet other samples each time."""
     decided = False
-    for leaf in subject.recording.per_sample:
-        if not leaf.numeric or None in leaf.shape or not len(windows[0].probes(leaf.path)):
+    for leaf in observed.recording.per_sample:
+        if not leaf.numeric or None in leaf.shape or not len(passes[0].sketches(leaf)):
             continue
         if leaf.scalar and not leaf.real:
             continue  # a class or an id
-        probes = [_probes(leaf, window) for window in windows[:4]]
-        evidence = Echoes()
-        for (a, ours), (b, theirs) in itertools.pairwise(zip(windows, probes)):
+        sketches = [_sketches(leaf, each) for each in passes[:4]]
+        evidence = RepeatedDraws()
+        for (a, ours), (b, theirs) in itertools.pairwise(zip(passes, sketches)):
             pair = (
                 matched(a.ids[: len(ours)], b.ids[: len(theirs)])
                 if followed
@@ -106,21 +113,23 @@ def _by_position(subject: Subject, windows: list[Window], followed: bool) -> Res
                 evidence.add(a, b, *pair, ours[pair[0]] - theirs[pair[1]])
         decided |= evidence.moved
         if message := evidence.verdict(leaf.name):
-            yield subject.finding(_CODE, message, _NEW_SEED, f"{_CODE}/position")
+            yield observed.finding(_CODE, message, "", Symptom.DRAWS_BY_POSITION)
             return
     if followed:
-        yield from _same_place_same_draw(subject, windows)
-    elif not decided and (subject.augmented or subject.structure.random):
-        suspect = suspect_for(subject.structure, f"{_CODE}/position")
-        if suspect or not subject.strict:
-            yield Unchecked(_CODE, "the samples change, but draws may repeat by position.", KEY)
+        yield from _same_place_same_draw(observed, passes)
+    elif not decided and (observed.hints.augmented or observed.structure.random):
+        suspect = suspect_for(observed.structure, Symptom.DRAWS_BY_POSITION)
+        if suspect or not observed.asserting:
+            yield observed.unchecked(
+                _CODE, "the samples change, but draws may repeat by position.", KEY
+            )
 
 
-def _same_place_same_draw(subject: Subject, windows: list[Window]) -> Results:
+def _same_place_same_draw(observed: Observed, passes: list[Pass]) -> Results:
     """For any transform: a sample that happens to land where it was before looks as it did."""
     stayed = stayed_same = met = met_same = 0
-    contents = [window.content for window in windows]
-    for (a, ours), (b, theirs) in itertools.combinations(zip(windows, contents), 2):
+    contents = [each.content for each in passes]
+    for (a, ours), (b, theirs) in itertools.combinations(zip(passes, contents), 2):
         shared = min(len(a), len(b))
         same_place = a.ids[:shared] == b.ids[:shared]
         stayed += int(same_place.sum())
@@ -140,10 +149,10 @@ def _same_place_same_draw(subject: Subject, windows: list[Window]) -> Results:
         "each time it got the same draw; elsewhere it gets others."
     )
     if -stayed * math.log(usual) > chance.CONVINCING:
-        yield subject.finding(_CODE, message, _NEW_SEED, f"{_CODE}/position")
+        yield observed.finding(_CODE, message, "", Symptom.DRAWS_BY_POSITION)
     elif (
-        subject.strict
-        or suspect_for(subject.structure, f"{_CODE}/position")
+        observed.asserting
+        or suspect_for(observed.structure, Symptom.DRAWS_BY_POSITION)
         or (stayed and usual < 0.1)
     ):
         yield MoreEpochs(

@@ -58,3 +58,13 @@ def of_clusters(classes: np.ndarray, groups: np.ndarray) -> float:
         for strength in strengths
     )
     return best + log_arrangements(totals) - math.log(len(strengths))
+
+
+def of_difference(x: np.ndarray, y: np.ndarray) -> float:
+    """Against two samples of one distribution lying so far apart (Kolmogorov and Smirnov)."""
+    x, y = np.sort(x), np.sort(y)
+    both = np.concatenate([x, y])
+    gap = np.abs(x.searchsorted(both, "right") / len(x) - y.searchsorted(both, "right") / len(y))
+    if gap.max() >= 1:  # only two of all the arrangements keep them wholly apart
+        return log_arrangements(np.array([len(x), len(y)])) - math.log(2)
+    return 2 * float(gap.max()) ** 2 * len(x) * len(y) / len(both) - 1

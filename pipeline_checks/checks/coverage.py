@@ -2,205 +2,285 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import NamedTuple
+
 import numpy as np
 
 from pipeline_checks.checks import chance, offenders, repeats
 from pipeline_checks.checks.labels import repeats_follow_labels
-from pipeline_checks.checks.passes import Window, epochs_as_windows, names
-from pipeline_checks.checks.subject import KEY, MoreEpochs, Results, Subject, suspect_for
+from pipeline_checks.checks.observed import KEY, MoreEpochs, Observed, Result, Results, suspect_for
+from pipeline_checks.checks.passes import Pass, epochs_as_passes, names
 from pipeline_checks.checks.tally import Tally, among, distinct, signature, tally
-from pipeline_checks.display import count
-from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.core.display import count
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding
 
-_SEAM = 0.05  # buckets and parallel stages carry this share of a stream's pass into the next
+_SPILL = 0.05  # buckets and parallel stages carry this share of a stream's pass into the next
+_MANY_STRANGERS = 0.05  # fewer samples that the source lacks are filler, not augmentation
+_SHRINKAGE = 0.1  # a random filter changes an epoch's length by less
 
 
-def coverage(subject: Subject, allow_dropped: int = 0) -> Results:
+class _Allowed(NamedTuple):
+    """How many samples of a pass may be missing, and how many may come twice."""
+
+    dropped: int
+    repeated: int
+
+
+def coverage(observed: Observed, allow_dropped: int = 0) -> Results:
     """`allow_dropped` is on top of what training may drop."""
-    recording, strict = subject.recording, subject.strict
-    if not strict and (subject.structure.resampled or repeats_follow_labels(subject)):
-        yield _resampled(subject)
-        return
-    if not strict and (same := repeats.one_input(subject)):
-        yield same
-        return
-    windows = epochs_as_windows(recording, subject.identity) if strict else subject.windows
-    sizes = np.unique(recording.epochs[0].sizes)
-    bucketed = int(sizes.sum()) * (len(sizes) > 2)  # each bucket holds back a partial batch
-    if subject.training and not strict:
-        allow_dropped += (bucketed or subject.batch_size) - 1
-        if found := _wrong_steps(subject, allow_dropped):
-            yield found
-            return
-    notes = []
-    for window in windows:
-        stream = not strict and recording.steps_per_epoch and not window.run[-1].complete
-        blur = int(_SEAM * len(window)) + bucketed if stream else 0
-        result = _judge(subject, window, windows, allow_dropped + blur, blur)
+    if observed.asserting:
+        yield from _every_pass(observed, allow_dropped)
+    elif observed.structure.resampled or repeats_follow_labels(observed):
+        yield from _resampled(observed)
+    elif found := repeats.one_input(observed) or repeats.top_up(observed):
+        yield found
+    else:
+        allow_dropped += _held_back(observed) - 1 if observed.training else 0
+        wrong = _wrong_steps(observed, allow_dropped)
+        yield from [wrong] if wrong else _every_pass(observed, allow_dropped)
+        if not observed.stated_size:
+            yield from observed.proven("missing-samples")
+
+
+def _bucket_sizes(observed: Observed) -> int:
+    sizes = np.unique(observed.recording.epochs[0].sizes)
+    return int(sizes.sum()) if len(sizes) > 2 else 0
+
+
+def _held_back(observed: Observed) -> int:
+    """Training may drop a partial batch, and each length bucket holds back one of its own."""
+    return _bucket_sizes(observed) or observed.batch_size
+
+
+def _allowed(observed: Observed, each: Pass, dropped: int) -> _Allowed:
+    stream = observed.recording.steps_per_epoch and not each.run[-1].complete
+    if observed.asserting or not stream:
+        return _Allowed(dropped, 0)
+    spill = int(_SPILL * len(each)) + _bucket_sizes(observed)
+    return _Allowed(dropped + spill, spill)
+
+
+def _passes(observed: Observed) -> list[Pass]:
+    if observed.asserting:
+        return epochs_as_passes(observed.recording, observed.identity)
+    return observed.passes
+
+
+def _every_pass(observed: Observed, dropped: int) -> Results:
+    passes, questions = _passes(observed), []
+    for each in passes:
+        result = _judge(observed, each, passes, _allowed(observed, each, dropped))
         if isinstance(result, Finding):
             yield result
             return
-        notes += [result] if result else []
-    yield from notes[:1]
-    if not subject.size and not recording.steps_per_epoch and subject.identity.telling:
-        yield from _shrinking(subject, windows)
-    if subject.size and len(windows) > 1 and not subject.identity.blind:
-        across = _same_samples_each_epoch if strict else _never_delivered
-        yield from across(subject, windows, subject.size)
+        questions += [result] if result else []
+    yield from questions[:1]
+    yield from _repeated_content(observed, dropped)
+    identity, size = observed.identity, observed.size
+    if len(passes) < 2 or not identity.is_known:
+        return
+    if size:
+        across = _same_samples_each_epoch if observed.asserting else _never_delivered
+        yield from across(observed, passes, size)
+    elif not observed.recording.steps_per_epoch and identity.is_unique:
+        yield from _shrinking(observed, passes)
 
 
-def _shrinking(subject: Subject, windows: list[Window]) -> Results:
+def _repeated_content(observed: Observed, dropped: int) -> Results:
+    """Every index may come once while the dataset's own code maps several to one sample."""
+    epochs = observed.recording.epochs
+    if not observed.is_traced or observed.structure.unchanged or not epochs[0].columns:
+        return
+    content = observed.passes[0].content
+    if observed.source_ids is not None or distinct(content) == len(content):
+        return
+    other = observed.by_content
+    passes = _passes(other)
+    for each in passes if other.identity.is_known else ():
+        counts = tally(each.ids)
+        if counts.repeated.count > _allowed(other, each, dropped).repeated:
+            result = repeats.verdict(other, each, passes, counts)
+            if isinstance(result, Finding) or (result and other.identity.is_unique):
+                yield result
+                return
+
+
+def _shrinking(observed: Observed, passes: list[Pass]) -> Results:
     """With no size to go by, the first epoch stands for it."""
-    first = windows[0]
-    for window in windows[1:]:
-        lost = len(first) - len(window)
-        many = lost > max(2 * subject.batch_size, len(first) / 10)
-        if window.whole and many and among(window.ids, first.ids).all():
-            message = f"has only {len(window):,} of the {len(first):,} samples of {first.name}."
+    first = passes[0]
+    for each in passes[1:]:
+        many = len(first) - len(each) > max(2 * observed.batch_size, _SHRINKAGE * len(first))
+        if each.is_complete and many and among(each.ids, first.ids).all():
+            message = f"has only {len(each):,} of the {len(first):,} samples of {first.name}."
             fix = "start each epoch from all the data; reading should not remove any."
-            yield subject.within(window, len(window), "missing-samples", message, fix)
+            yield observed.within(each, len(each), "missing-samples", message, fix)
             return
 
 
-def _resampled(subject: Subject) -> Finding | Unchecked:
-    window = subject.windows[0]
-    counts, proof = tally(window.ids), next(subject.proven("collapsed-sampler"), None)
-    if (proof or subject.size) and repeats.collapsed(subject, window, counts):
-        return offenders.duplicates(subject, window, counts, collapsed=True)
-    reason = "samples are drawn by weight, so an epoch need not hold each once."
-    return proof or Unchecked("missing-samples", reason, "the pipeline without its resampling")
+def _resampled(observed: Observed) -> Results:
+    """Samples are drawn by weight, so an epoch need not hold each once."""
+    first = observed.passes[0]
+    counts, proofs = tally(first.ids), list(observed.proven("collapsed-sampler"))
+    if (proofs or observed.size) and repeats.is_collapsed(observed, first, counts):
+        yield offenders.collapsed(observed, first, counts)
+    else:
+        yield from proofs[:1]
 
 
-def _wrong_steps(subject: Subject, slack: int) -> Finding | None:
+def _wrong_steps(observed: Observed, slack: int) -> Finding | None:
     """The passes of a stream can be right while `steps_per_epoch` does not fit the stated size."""
-    steps, size = subject.recording.steps_per_epoch, subject.size
-    samples = subject.recording.epochs[0].samples
-    if (
-        not (steps and size and subject.stated)
-        or subject.recording.cut
-        or abs(samples - size) <= slack
-    ):
+    recording, size = observed.recording, observed.stated_size
+    steps, samples = recording.steps_per_epoch, recording.epochs[0].samples
+    if not (steps and size and observed.training) or recording.cut or abs(samples - size) <= slack:
         return None
     return Finding(
         "missing-samples" if samples < size else "duplicate-samples",
         f"an epoch of {count(steps, 'step')} has {count(samples, 'sample')}, not {size:,}.",
-        f"use steps_per_epoch={-(-size // subject.batch_size)}; if epochs are meant to be of that "
-        "length, leave out size= and source=.",
+        f"use steps_per_epoch={-(-size // observed.batch_size)}; if epochs are meant to be of "
+        "that length, leave out size= and source=.",
         epoch=1,
     )
 
 
-def _judge(
-    subject: Subject, window: Window, windows: list[Window], drop: int, blur: int
-) -> Finding | Unchecked | None:
-    """`drop` samples may be missing, and `blur` may come twice."""
-    size = subject.size
-    if size and window.number and window.whole:
-        size = min(size, len(window) + drop)  # a stream was cut into passes of this length
-    counts = None if subject.stated_source else tally(window.ids)
-    if counts and not counts.repeated.count and len(window) == size:
-        return repeats.blindness(subject)
-    if (rows := subject.source_ids) is not None and (size or 0) <= len(rows):
-        against = tally(subject.as_in_source(window), rows)
-        if not against.unknown.count or not _is_augmented(subject, window, windows, against):
-            short = window.whole and (size or len(rows)) - len(window) > drop
-            return _against_source(subject, window, against, short, blur)
-    counts = counts or tally(window.ids)
-    if size and len(window) > size:
-        return _too_many(subject, window, counts, size)
-    if size and window.whole and size - len(window) > drop:
-        return offenders.shortfall(subject, window, counts)
-    verdict = (
-        repeats.verdict(subject, window, windows, counts) if counts.repeated.count > blur else None
-    )
-    if subject.stated_source and not isinstance(verdict, Finding):
+def _judge(observed: Observed, each: Pass, passes: list[Pass], allowed: _Allowed) -> Result | None:
+    size = observed.size
+    if size and each.number and each.is_complete:
+        size = min(size, len(each) + allowed.dropped)  # a stream was cut into passes this long
+    if (rows := observed.source_ids) is not None and (size or 0) <= len(rows):
+        against = tally(observed.as_in_source(each), rows)
+        if not against.unknown.count or not _is_augmented(observed, each, passes, against):
+            short = each.is_complete and (size or len(rows)) - len(each) > allowed.dropped
+            return _against_source(observed, each, against, short, allowed.repeated)
+    counts = tally(each.ids)
+    if size and len(each) > size:
+        return _too_many(observed, each, counts, size)
+    if size and each.is_complete and size - len(each) > allowed.dropped:
+        return offenders.shortfall(observed, each, counts)
+    result = None
+    if counts.repeated.count > allowed.repeated:
+        result = repeats.verdict(observed, each, passes, counts)
+    if isinstance(result, Finding):
+        return _also_short(observed, each, passes, counts) or result
+    return _left_open(observed, counts, result, allowed.dropped)
+
+
+def _also_short(
+    observed: Observed, each: Pass, passes: list[Pass], counts: Tally
+) -> Finding | None:
+    """A pass with repeats may also be shorter than the data, which all passes together show."""
+    if observed.size or counts.copies > 1 or not each.is_complete:
+        return None
+    known = distinct(np.concatenate([one.ids for one in passes]))
+    # Far more different samples than one pass holds come from augmentation.
+    is_short = observed.batch_size <= known - len(each) < len(each) / 4
+    if not (is_short and observed.identity.is_unique):
+        return None
+    message = f"has only {counts.distinct:,} of the {known:,} samples that {names(passes)} show."
+    message += offenders.repeated(observed, each, counts)
+    return observed.within(each, len(each), "missing-samples", message)
+
+
+def _left_open(
+    observed: Observed, counts: Tally, question: Result | None, dropped: int
+) -> Result | None:
+    if observed.hints.source and not observed.is_traced:
         reason = "the samples are not the rows of source=, so only their number was checked."
-        return Unchecked("missing-samples", reason, f"{KEY}, or size= in place of source=")
-    if not size and not verdict:
-        return Unchecked(
-            "missing-samples", "the number of samples is not known.", "size= or source="
-        )
-    return verdict or repeats.blindness(subject)
+        return observed.unchecked("missing-samples", reason, KEY, "size= in place of source=")
+    if question or observed.size or observed.structure.keeps_all:
+        return question or repeats.unless_followed(observed)
+    if (rows := offenders.stored_rows(observed)) is not None and len(
+        rows
+    ) <= counts.distinct + dropped:
+        return None
+    reason = "the number of samples is not known."
+    return observed.unchecked("missing-samples", reason, "size=", "source=")
 
 
-def _is_augmented(subject: Subject, window: Window, windows: list[Window], counts: Tally) -> bool:
+def _is_augmented(observed: Observed, each: Pass, passes: list[Pass], counts: Tally) -> bool:
     """Whether the samples that the source lacks are many, and others in each pass."""
-    other = next((each for each in windows if each is not window), None)
-    if subject.recording.keyed or other is None:
-        return subject.augmented and not subject.recording.keyed
-    strangers = subject.as_in_source(window)[counts.unknown.first]
-    again = among(strangers, subject.as_in_source(other)).mean()
-    return counts.unknown.count > len(window) / 20 and bool(again < 0.9)
+    if observed.recording.keyed:
+        return False
+    other = next((one for one in passes if one is not each), None)
+    if other is None:
+        return observed.hints.augmented
+    strangers = observed.as_in_source(each)[counts.unknown.first]
+    again = among(strangers, observed.as_in_source(other)).mean()
+    return counts.unknown.count > _MANY_STRANGERS * len(each) and bool(again < 0.9)
 
 
 def _against_source(
-    subject: Subject, window: Window, counts: Tally, short: bool, blur: int
+    observed: Observed, each: Pass, counts: Tally, short: bool, may_repeat: int
 ) -> Finding | None:
     if short and not counts.unknown.count:
-        return offenders.shortfall(subject, window, counts, in_source=True)
-    if counts.repeated.count > blur:
-        collapsed = (
-            repeats.collapsed(subject, window, counts) and counts.missing.count > len(window) / 2
-        )
-        return offenders.duplicates(subject, window, counts, in_source=True, collapsed=collapsed)
-    return offenders.strangers(subject, window, counts) if counts.unknown.count else None
+        return offenders.shortfall(observed, each, counts, in_source=True)
+    if counts.repeated.count > may_repeat:
+        if repeats.is_collapsed(observed, each, counts) and counts.missing.count > len(each) / 2:
+            return offenders.collapsed(observed, each, counts)
+        return offenders.duplicates(observed, each, counts, in_source=True)
+    return offenders.strangers(observed, each, counts) if counts.unknown.count else None
 
 
-def _too_many(subject: Subject, window: Window, counts: Tally, size: int) -> Finding:
-    identity, total = subject.identity, len(window)
-    if identity.blind and total % size == 0:
+def _too_many(observed: Observed, each: Pass, counts: Tally, size: int) -> Finding:
+    if observed.is_traced and counts.distinct > size and each.run[0].columns:
+        observed = observed.by_content  # the stored data may hold the copies
+        each = dataclasses.replace(each, identity=observed.identity)
+        counts = tally(each.ids)
+    identity, total = observed.identity, len(each)
+    if not identity.is_known and total % size == 0:
         message = f"has {total:,} samples, {total // size} times the {size:,} that it should."
         fix = "read the data once per epoch."
-        return subject.within(
-            window, size, "duplicate-samples", message, fix, "duplicate-samples/copies"
-        )
-    if identity.blind or counts.distinct > size or not (identity.telling or counts.copies > 1):
+        return observed.within(each, size, "duplicate-samples", message, fix, Symptom.WHOLE_COPIES)
+    repeated = identity.is_known and (identity.is_unique or counts.copies > 1)
+    if counts.distinct > size or not repeated:
         message = f"has {count(total, 'sample')}, {total - size:,} more than {size:,}."
-        fix = "remove filler rows and stray files, or correct size=."
-        return subject.within(window, size, "extra-samples", message, fix)
-    return offenders.duplicates(subject, window, counts)
+        return observed.within(each, size, "extra-samples", message)
+    return offenders.duplicates(observed, each, counts)
 
 
-def _same_samples_each_epoch(subject: Subject, windows: list[Window], size: int) -> Results:
+def _same_samples_each_epoch(observed: Observed, passes: list[Pass], size: int) -> Results:
     """Content that changes may be augmented; ids that change are other samples."""
-    sure = not subject.identity.whole or suspect_for(subject.structure, "missing-samples/changing")
-    if not sure or subject.stated_source or len({signature(each.ids) for each in windows}) == 1:
+    topic = Symptom.OTHER_SAMPLES_EACH_EPOCH
+    if observed.identity.is_all_content and not suspect_for(observed.structure, topic):
         return
-    if (total := distinct(np.concatenate([window.ids for window in windows]))) > size:
-        message = f"{names(windows)} hold different samples: {total:,} in all, not {size:,}."
+    if observed.hints.source or len({signature(each.ids) for each in passes}) == 1:
+        return
+    if observed.structure.total:  # a rank gets another part of the data in each epoch
+        return
+    if (total := distinct(np.concatenate([each.ids for each in passes]))) > size:
+        message = f"{names(passes)} hold different samples: {total:,} in all, not {size:,}."
         fix = "choose the samples once, and shuffle after that."
-        yield subject.finding("missing-samples", message, fix, "missing-samples/changing")
+        yield observed.finding("missing-samples", message, fix, topic)
 
 
-def _never_delivered(subject: Subject, windows: list[Window], size: int) -> Results:
+def _dropped_every_time(observed: Observed, passes: list[Pass], size: int) -> int:
+    first = passes[0]
+    if not (first.number or (observed.recording.steps_per_epoch and len(first) == size)):
+        same = len({signature(each.ids) for each in passes}) == 1
+        return size - len(first) if same else 0
+    is_known = observed.identity.is_exact or observed.hints.source
+    complete = sum(each.is_complete for each in passes)
+    if complete < 2 or not is_known or distinct(first.ids) == len(first) == size:
+        return 0
+    if (rows := observed.source_ids) is None:
+        return size - distinct(np.concatenate([each.ids for each in passes]))
+    return distinct(rows) - distinct(np.concatenate([*map(observed.as_in_source, passes)]))
+
+
+def _never_delivered(observed: Observed, passes: list[Pass], size: int) -> Results:
     """What one pass may drop, the next must deliver."""
-    stated = subject.source_ids if subject.stated_source else None
-    told_apart = subject.identity.telling or (stated is not None and distinct(stated) == size)
-    if not subject.training or not told_apart:
+    if not observed.training or (dropped := _dropped_every_time(observed, passes, size)) <= 0:
         return
-    first, lost = windows[0], ""
-    if first.number or (subject.recording.steps_per_epoch and len(first) == size):
-        whole = [window for window in windows if window.whole]
-        known = subject.recording.keyed or subject.stated_source
-        if len(whole) < 2 or not known or distinct(first.ids) == len(first) == size:
-            return
-        dropped = size - distinct(np.concatenate([window.ids for window in windows]))
-        if (rows := subject.source_ids) is not None:
-            seen = np.unique(np.concatenate([subject.as_in_source(each) for each in windows]))
-            dropped = distinct(rows) - len(seen)
-    else:
-        same = len({signature(window.ids) for window in windows}) == 1
-        dropped = (size - len(first)) * same
-    if dropped <= 0:
+    rows = observed.source_ids
+    if not (observed.identity.is_unique or (rows is not None and distinct(rows) == size)):
         return
-    message = f"the same {count(dropped, 'sample')} of {size:,} never came, in {names(windows)}."
+    message = f"the same {count(dropped, 'sample')} of {size:,} never came, in {names(passes)}."
     choices = chance.log_arrangements(np.array([dropped, size - dropped]))
-    if choices * (len(windows) - 1) < chance.CONVINCING:
+    if choices * (len(passes) - 1) < chance.CONVINCING:
         yield MoreEpochs("missing-samples", message)
         return
-    if (rows := subject.source_ids) is not None:
-        lost = offenders.missing(tally(subject.as_in_source(first), rows).missing)
     fix = "shuffle all the samples before the epoch is cut, and check the bounds of each slice."
-    yield subject.finding(
-        "missing-samples", message + lost, fix, "missing-samples", "missing-samples/tail"
-    )
+    against = None if rows is None else tally(observed.as_in_source(passes[0]), rows)
+    message += offenders.lost(observed, passes[0], against)
+    yield observed.finding("missing-samples", message, fix, "missing-samples", Symptom.LOST_TAIL)

@@ -1,113 +1,117 @@
-"""Works out which leaves say which sample it is, when augmentation changes the others."""
+"""Which sample is which: by the user's key, by traced ids, or else by content."""
 
 from __future__ import annotations
 
+import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline_checks.checks.tally import among, distinct, signature, tally
-from pipeline_checks.recording.data import ALL_LEAVES, Epoch, Recording
-from pipeline_checks.recording.information import rows_are_telling
-from pipeline_checks.recording.layout import Path, is_label
+from pipeline_checks.checks import chance
+from pipeline_checks.checks.tally import among, distinct
+from pipeline_checks.recording.data import Epoch, Recording
+from pipeline_checks.recording.layout import Path
 
-_RECURS = 0.3
-_SLACK = 0.02
+View = Callable[[Epoch], np.ndarray]
+"""From an epoch to one number for each of its samples."""
+_COMPARED = 100_000  # samples of each epoch; two such prefixes of ImageNet still share thousands
+_MOVED = 0.1  # above this share, content that turns up under other ids is no accident
+_FEWEST_TO_AGREE = 4
+
+
+class Kind(enum.StrEnum):
+    KEY = "key"
+    TRACED = "traced"
+    CONTENT = "content"
+    UNKNOWN = "unknown"
+    """Nothing that comes again in the next epoch tells the samples apart."""
 
 
 @dataclass(frozen=True)
 class Identity:
-    paths: list[Path] | None
-    """The leaves that stay the same for a sample; None stands for the user's key."""
-    whole: bool = False
-    """They are all its leaves."""
-    blind: bool = False
-    """Nothing that recurs tells samples apart."""
-    tells: Callable[[], bool] = lambda: True
-    """Works out `telling`, which takes a while and which a healthy pipeline seldom needs."""
+    kind: Kind
+    of: View
+    paths: Sequence[Path] = ()
+    """The leaves that the ids are fingerprints of, if they are."""
+    is_all_content: bool = False
+    """True if the ids are fingerprints of all the leaves, so that any change makes a new id."""
+    is_confirmed: bool = True
+    """False for traced ids if nothing shows that an index gives the same sample each time."""
+    uniqueness: Callable[[], bool] = lambda: True
+    """Works out `is_unique`, which takes a while and which a healthy pipeline seldom needs."""
+
+    @property
+    def is_known(self) -> bool:
+        return self.kind != Kind.UNKNOWN
+
+    @property
+    def is_exact(self) -> bool:
+        return self.kind in (Kind.KEY, Kind.TRACED)
 
     @functools.cached_property
-    def telling(self) -> bool:
-        """Two deliveries that agree in them are one sample, not two that happen to be alike."""
-        return not self.blind and self.tells()
-
-    def of(self, epoch: Epoch) -> np.ndarray:
-        return epoch.ids if self.paths is None or self.whole else epoch.of(self.paths)
+    def is_unique(self) -> bool:
+        """True if different samples never share an id, so a repeated id proves a duplicate."""
+        return self.is_known and self.uniqueness()
 
 
-def identify(recording: Recording) -> Identity:
+def traced_ids(epoch: Epoch) -> np.ndarray:
+    return np.empty(0, np.uint64) if epoch.rows is None else epoch.rows
+
+
+def exact_identity(recording: Recording, labels: Collection[Path]) -> Identity | None:
+    """None if there is no key, and no traced id that the content bears out.
+
+    An index need not stand for one sample: a dataset may ignore it, or reorder its own rows.
+    """
     if recording.keyed:
-        return Identity(None)
-    paths = list(recording.epochs[0].columns)
-    epochs = [epoch for epoch in recording.epochs if epoch.samples][:4]
-    samples = recording.epochs[0].samples
-
-    def telling(*choices: list[Path]) -> bool:
-        leaves = recording.leaves
-        return any(
-            rows_are_telling((leaves[p] for p in leaves if {p, ALL_LEAVES} & set(each)), samples)
-            for each in choices
-        )
-
-    def recurrence(chosen: list[Path]) -> float:
-        ids = [epoch.of(chosen) for epoch in epochs]
-        return float(among(ids[-1][:100_000], np.concatenate(ids[:-1])).mean())
-
-    def grown(chosen: list[Path], least: float) -> list[Path]:
-        for path in paths:
-            if path not in chosen and recurrence([*chosen, path]) >= least:
-                chosen = [*chosen, path]
-        return chosen
-
-    loose = any(leaf.axis is None and leaf.shape for leaf in recording.leaves.values())
-    if loose and all(map(is_label, paths)):  # the inputs have no batch axis, as in graphs
-        return Identity(paths, blind=True)
-    whole = Identity(paths, whole=True, tells=functools.partial(telling, paths))
-    if len(epochs) < 2 or signature(epochs[0].content) == signature(epochs[1].content):
-        return whole
-    if ALL_LEAVES in paths:
-        seen = among(epochs[-1].content[:10_000], epochs[0].content).any()
-        return whole if seen else Identity(paths, whole=True, blind=True)
-    everything = recurrence(paths)
-    if everything > 1 - _SLACK:
-        return whole
-    recurs = {path: recurrence([path]) for path in paths}
-    paths = [path for path in paths if not _counts_steps(path, epochs, recurs)]
-    for anchor in sorted(paths, key=lambda path: (-round(recurs[path], 2), is_label(path))):
-        count = distinct(epochs[0].of([anchor]))
-        fine = count >= 0.9 * samples or (count >= max(16, samples / 8) and not is_label(anchor))
-        if fine and recurs[anchor] >= _RECURS:
-            chosen = grown([anchor], recurs[anchor] - _SLACK)
-            if len(chosen) == len(epochs[0].columns):
-                return whole
-            if _is_an_id(recording, chosen, recurs[anchor]):
-                return Identity(chosen, tells=functools.partial(telling, [anchor], chosen))
-    if everything >= _RECURS or (whole.telling and distinct(epochs[0].content) <= samples / 2):
-        return whole
-    stable = grown([], 1 - _SLACK)
-    return Identity(stable or paths, whole=not stable, blind=True)
+        return Identity(Kind.KEY, lambda epoch: epoch.ids)
+    if not recording.traced:
+        return None
+    first, *later = [epoch for epoch in recording.epochs if epoch.samples] or recording.epochs[:1]
+    origin = first.origin
+    shows_its_rows = origin is not None and all(
+        store.columns and store.owner is not None and not store.guessed for store in origin.stores
+    )
+    if not later or not first.columns or (shows_its_rows and later[0].origin is origin):
+        return Identity(Kind.TRACED, traced_ids, is_confirmed=shows_its_rows or not first.columns)
+    follows = _content_follows_ids(recording, first, later[0], labels)
+    if follows is False or (follows is None and not recording.same_stores):
+        return None
+    return Identity(Kind.TRACED, traced_ids, is_confirmed=bool(follows) or shows_its_rows)
 
 
-def _counts_steps(path: Path, epochs: list[Epoch], recurs: dict[Path, float]) -> bool:
-    """`enumerate` after the shuffle numbers the positions, not the samples."""
+def _content_follows_ids(
+    recording: Recording, a: Epoch, b: Epoch, labels: Collection[Path]
+) -> bool | None:
+    """Whether an id has the same content in two epochs. None if augmentation hides the answer."""
+    ours, theirs = (traced_ids(epoch)[:_COMPARED] for epoch in (a, b))
+    _, old, new = np.intersect1d(ours, theirs, return_indices=True)
+    inputs: set[bool | None] = set()
+    others: set[bool | None] = set()
+    for path, column in a.columns.items():
+        leaf = recording.leaves.get(path)
+        small = leaf is not None and (path in labels or (leaf.scalar and leaf.numeric))
+        before, after = column.hashes[old], b.columns[path].hashes[new]
+        answer = _stays(before, after)
+        known = among(after, column.hashes)
+        # Mixup leaves a few labels as they are in the data, and makes new ones of the others.
+        if not answer and (known & (before != after)).sum() > _MOVED * len(old):
+            answer = False if not small or known.mean() > 0.9 else None
+        (others if small else inputs).add(answer)
+    for answers in (inputs, others):
+        if answers - {None}:
+            return True in answers
+    return None
 
-    def frozen(path: Path) -> bool:
-        return all(np.array_equal(epochs[0].of([path]), epoch.of([path])) for epoch in epochs[1:])
 
-    counting = bool((np.diff(epochs[0].of([path])) == 1).all()) and frozen(path)
-    return counting and any(share > 0.9 and not frozen(other) for other, share in recurs.items())
-
-
-def _is_an_id(recording: Recording, chosen: list[Path], recurrence: float) -> bool:
-    """A random number drawn for each sample, such as a time step, also recurs by chance."""
-    first = recording.epochs[0]
-    if any(
-        not recording.leaves[path].scalar or not recording.leaves[path].numeric for path in chosen
-    ):
-        return True
-    if sum(distinct(first.of([path])) > 1 for path in chosen) > 1:
-        return True
-    counts = tally(first.of(chosen))
-    return recurrence > 0.5 and counts.most == counts.copies
+def _stays(before: np.ndarray, after: np.ndarray) -> bool | None:
+    """True if one leaf's values stay with their ids more often than chance would have it."""
+    if distinct(before) < 2:
+        return None
+    same = before == after
+    by_chance = float((np.unique(before, return_counts=True)[1] ** 2).sum()) / len(before) ** 2
+    evidence = chance.of_count(int(same.sum()), len(same), by_chance)
+    agree = (same.all() and len(same) >= _FEWEST_TO_AGREE) or evidence > chance.CONVINCING
+    return True if agree else None

@@ -4,38 +4,38 @@ from __future__ import annotations
 
 import numpy as np
 
+from pipeline_checks.adapters.fingerprint import numbers_of
 from pipeline_checks.checks import chance
-from pipeline_checks.checks.passes import Window
-from pipeline_checks.checks.repeats import same_batches
-from pipeline_checks.checks.subject import Subject
+from pipeline_checks.checks.observed import Observed
+from pipeline_checks.checks.passes import Pass
+from pipeline_checks.checks.repeats import repeats_batches
 from pipeline_checks.checks.tally import distinct
-from pipeline_checks.recording.data import Leaf, Recording
-from pipeline_checks.recording.layout import is_label
+from pipeline_checks.recording.data import Leaf
 
 _MOST_SAMPLES = 200_000
+_FEWEST_LENGTHS = 4
+_RARE = 0.7  # of the commonest class; closer counts are not worth rebalancing
 
 
-def label_leaves(recording: Recording) -> list[Leaf]:
-    """The leaves named or placed as labels, or failing that any scalar that looks like a class."""
-    leaves, first = recording.per_sample, recording.epochs[0]
+def label_leaves(observed: Observed) -> list[Leaf]:
+    """The labels that hold classes or one number. With no labels, a scalar that looks like one."""
+    leaves, first = observed.recording.per_sample, observed.recording.epochs[0]
 
     def few(leaf: Leaf) -> bool:
         return 1 < distinct(first.columns[leaf.path].hashes[:_MOST_SAMPLES]) <= first.samples / 2
 
-    named = [leaf for leaf in leaves if is_label(leaf.path)]
-    if named or len(leaves) < 2:
-        return [leaf for leaf in named if few(leaf) or (leaf.scalar and leaf.real)]
+    if observed.labels or observed.hints.labels is not None or len(leaves) < 2:
+        return [leaf for leaf in observed.labels if few(leaf) or (leaf.scalar and leaf.real)]
     return [leaf for leaf in leaves if leaf.scalar and not leaf.real and few(leaf)][-1:]
 
 
-def classes_of(leaf: Leaf, window: Window) -> tuple[np.ndarray, bool]:
+def classes_of(leaf: Leaf, each: Pass) -> tuple[np.ndarray, bool]:
     """Each sample's class from 0, and whether these are quartiles of a continuous target."""
-    values = window.hashes(leaf.path)[:_MOST_SAMPLES]
+    values = each.hashes(leaf.path)[:_MOST_SAMPLES]
     kinds, classes = np.unique(values, return_inverse=True)
-    probes = window.probes(leaf.path)
-    if len(kinds) <= len(values) / 2 or not len(probes) or not leaf.scalar:
+    if len(kinds) <= len(values) / 2 or not (leaf.scalar and leaf.numeric):
         return classes, False
-    target = probes[: len(values), 0]
+    target = numbers_of(values)
     edges = np.quantile(np.nan_to_num(target), [0.25, 0.5, 0.75])
     return np.unique(edges.searchsorted(target), return_inverse=True)[1], True
 
@@ -50,13 +50,13 @@ def explained_by(values: np.ndarray, groups: np.ndarray) -> float:
     return 1 - float(((values - means[groups]) ** 2).sum()) / (len(values) - used) / total
 
 
-def bucketed_by_length(subject: Subject, window: Window) -> bool:
-    for leaf in subject.recording.per_sample:
+def bucketed_by_length(observed: Observed, each: Pass) -> bool:
+    for leaf in observed.inputs:
         tokens = len(leaf.shape) == 1 and leaf.dtype.startswith("int") and not leaf.scalar
-        if (tokens or None in leaf.shape or not leaf.numeric) and not is_label(leaf.path):
-            lengths = window.changes(leaf.path)
-            varied = distinct(lengths) > 4
-            if varied and explained_by(lengths.astype(float), window.batches) > 0.5:
+        if tokens or None in leaf.shape or not leaf.numeric:
+            lengths = each.changes(leaf.path)
+            varied = len(lengths) == len(each) and distinct(lengths) > _FEWEST_LENGTHS
+            if varied and explained_by(lengths.astype(float), each.batches) > 0.5:
                 return True
     return False
 
@@ -73,33 +73,31 @@ def grouped_on_purpose(classes: np.ndarray, batches: np.ndarray) -> bool:
     )
 
 
-def repeats_follow_labels(subject: Subject) -> bool:
-    """Whether rare classes are drawn more often than common ones, as rebalancing does."""
-    window = subject.windows[0]
-    if not subject.training or subject.identity.blind or not subject.identity.telling:
+def repeats_follow_labels(observed: Observed) -> bool:
+    """Whether samples are drawn by class, as rebalancing and metric learning do."""
+    each = observed.passes[0]
+    ids = each.ids[:_MOST_SAMPLES]
+    if not observed.training or distinct(ids) == len(ids):
         return False
-    ids = window.ids[:_MOST_SAMPLES]
-    if distinct(ids) == len(ids) or same_batches(window):
+    if not observed.identity.is_unique or repeats_batches(each):
         return False
     _, first, times = np.unique(ids, return_index=True, return_counts=True)
-    for leaf in label_leaves(subject.recording):
-        classes, _ = classes_of(leaf, window)
-        if len(classes) < len(ids):
-            continue
-        members = np.bincount(classes[first], minlength=classes.max() + 1)
-        drawn = np.bincount(classes[first], times, minlength=len(members))
-        if (
-            grouped_on_purpose(classes, window.batches[: len(classes)])
-            and times.min() < times.max()
-        ):
+    for leaf in label_leaves(observed):
+        classes, _ = classes_of(leaf, each)
+        grouped = np.ptp(times) and grouped_on_purpose(classes, each.batches[: len(classes)])
+        if grouped or _favours_rare_classes(classes[first], times):
             return True
-        rare = np.isin(classes[first], np.flatnonzero(members < members.max() * 0.7))
-        if rare.any():
-            share, expected = times[rare].sum() / times.sum(), rare.mean()
-            evens_out = (
-                drawn[members > 0].min() / drawn.max() > members[members > 0].min() / members.max()
-            )
-            surprise = chance.of_count(times[rare].sum(), times.sum(), expected)
-            if evens_out and share > 1.1 * expected and surprise > chance.CONVINCING / 4:
-                return True
     return False
+
+
+def _favours_rare_classes(classes: np.ndarray, times: np.ndarray) -> bool:
+    """Each different sample is of one of `classes`, and was drawn so many `times`."""
+    members, drawn = np.bincount(classes), np.bincount(classes, times)
+    rare = members[classes] < _RARE * members.max()
+    if not rare.any():
+        return False
+    share, expected, present = times[rare].sum() / times.sum(), rare.mean(), members > 0
+    evens_out = drawn[present].min() / drawn.max() > members[present].min() / members.max()
+    # Little evidence is asked for, because the answer only withholds a finding.
+    surprise = chance.of_count(times[rare].sum(), times.sum(), expected)
+    return bool(evens_out and share > 1.1 * expected and surprise > chance.CONVINCING / 4)

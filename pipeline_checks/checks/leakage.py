@@ -1,228 +1,334 @@
-"""Whether two splits share samples."""
+"""Whether two splits share samples: by key, by source row, by stored input, or as delivered."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline_checks.adapters.origin import Origin
 from pipeline_checks.checks import chance
-from pipeline_checks.checks.subject import KEY, Results, Subject, blamed
+from pipeline_checks.checks.identity import View, traced_ids
+from pipeline_checks.checks.observed import KEY, Observed, Result, Results, blamed
 from pipeline_checks.checks.tally import among, distinct, matched
-from pipeline_checks.display import count
-from pipeline_checks.findings import Finding, Unchecked
-from pipeline_checks.recording.data import Epoch, Leaf, Place, Recording, step_of
-from pipeline_checks.recording.information import bits_per_value, enough_bits
-from pipeline_checks.recording.inputs import inputs_of
-from pipeline_checks.recording.layout import is_label
+from pipeline_checks.core.display import count, listing
+from pipeline_checks.core.findings import Finding, Unchecked, finding_of
+from pipeline_checks.recording.data import Epoch, Leaf, Place, step_of
+from pipeline_checks.recording.information import Information, enough_bits
+from pipeline_checks.recording.inputs import Inputs, inputs_of, stored_fingerprints
 
-_SPLIT_FIRST = "split the data once, before any shuffle, oversampling or windowing."
-View = Callable[[Epoch], np.ndarray]
-
-
-def _all(subject: Subject, view: View) -> np.ndarray:
-    return np.concatenate([view(epoch) for epoch in subject.recording.epochs])
+_CODE = "leakage"
+_SAME_SEED = " Where a loader makes the split, give both calls the same seed."
+_PLACEHOLDER = 0.2  # a sample that fills this share of its split stands for missing data
+_FEWEST_PLACEHOLDERS = 8
+_NAMED = 3
 
 
-def _comparable(a: Recording, b: Recording) -> list[Leaf]:
-    """The leaves of `b` by which a sample of it would be known in `a`: its inputs."""
-    ours = {leaf.path: leaf for leaf in a.per_sample}
+@dataclass(frozen=True)
+class _Match:
+    """One way of comparing the splits. The arrays go over all their epochs."""
 
-    def alike(leaf: Leaf) -> bool:
-        other = ours.get(leaf.path)
-        if other is None or (
-            other.padding != leaf.padding
-            and any(p and p.bits for p in (other.padding, leaf.padding))
-        ):
-            return False
-        return (leaf.shape == other.shape == ()) or leaf.dtype == other.dtype
+    ours: np.ndarray
+    theirs: np.ndarray
+    shared: np.ndarray
+    """For each of `theirs`, whether it is surely among `ours`."""
+    is_decisive: bool
+    """Augmentation cannot have hidden a shared sample."""
+    is_stored: bool = False
+    is_sure: bool = True
 
-    def row_number(leaf: Leaf) -> bool:
-        values = b.epochs[0].columns[leaf.path].hashes
-        return (
-            leaf.shape == ()
-            and leaf.dtype.startswith(("int", "uint"))
-            and distinct(values) == len(values)
-        )
-
-    if not all(alike(leaf) for leaf in b.per_sample if not leaf.scalar and not is_label(leaf.path)):
-        return []
-    shared = [leaf for leaf in b.per_sample if alike(leaf)]
-    inputs = [leaf for leaf in shared if not is_label(leaf.path)]
-    if any(not leaf.scalar or leaf.real or not leaf.numeric for leaf in inputs):
-        # Each split may number its own rows from 0.
-        return [leaf for leaf in inputs if not row_number(leaf)]
-    return shared if len(shared) == len(b.per_sample) else []
+    @property
+    def count(self) -> int:
+        return distinct(self.theirs[self.shared])
 
 
-def _keys_are_global(a: Subject, b: Subject) -> bool:
+def leakage(a: Observed, b: Observed, names: tuple[str, str]) -> Results:
+    """`b` is the split whose samples are counted."""
+    result = _observe(a, b, names)
+    splits = [s for s in a.structure.suspects if s.shared and _CODE in s.codes]
+    others = {s.shared for s in b.structure.suspects if s.shared and _CODE in s.codes}
+    common = next((suspect for suspect in splits if suspect.shared in others), None)
+    if isinstance(result, Finding):
+        suspects = [(a, s) for s in (common, *splits) if s]
+        suspects += [(b, s) for s in b.structure.suspects if _CODE in s.codes]
+        yield blamed(result, suspects[0][0].structure, suspects[0][1]) if suspects else result
+    elif common:
+        message = f"{listing(names)} are cut from one shuffle that is redone for each pass."
+        yield blamed(Finding(_CODE, message), a.structure, common)
+    elif result:
+        yield result
+
+
+def _observe(a: Observed, b: Observed, names: tuple[str, str]) -> Result | None:
+    if not (a.readable and b.readable):
+        needs = "more max_seconds=" if a.recording.cut or b.recording.cut else ""
+        return Unchecked(_CODE, "one of the two was not read.", needs)
+    matches = list(_matches(a, b))
+    best = max(matches, key=lambda m: (m.is_sure and m.count > 0, m.count), default=None)
+    if best and best.count:
+        return _finding(a, b, names, best)
+    if a.recording.cut or b.recording.cut:
+        return Unchecked(_CODE, "the part that was read shares nothing.", "more max_seconds=")
+    if any(match.is_decisive for match in matches):
+        return None
+    reason = "augmentation changes every sample, so none can match."
+    if not _comparable(a, b):
+        reason = "the two have no inputs of the same name and type."
+    return b.unchecked(_CODE, reason, KEY)
+
+
+def _matches(a: Observed, b: Observed) -> Iterator[_Match]:
+    if a.recording.keyed and b.recording.keyed and (a.asserting or _keys_are_global(a, b)):
+        yield _exactly(_all(a, lambda epoch: epoch.ids), _all(b, lambda epoch: epoch.ids))
+        return
+    ways = (_as_delivered, _by_id_leaf, _by_rows, _by_stored_inputs)
+    yield from filter(None, (way(a, b) for way in ways))
+
+
+def _all(observed: Observed, view: View) -> np.ndarray:
+    return np.concatenate([view(epoch) for epoch in observed.recording.epochs if epoch.samples])
+
+
+def _exactly(ours: np.ndarray, theirs: np.ndarray) -> _Match:
+    return _Match(ours, theirs, among(theirs, ours), is_decisive=True)
+
+
+def _keys_are_global(a: Observed, b: Observed) -> bool:
     """Two data sets may each number their samples from 0."""
     ours, theirs = a.recording.epochs[0], b.recording.epochs[0]
     here, there = matched(ours.ids, theirs.ids)
-    for path in ours.columns.keys() & theirs.columns.keys():
-        if is_label(path) and len(here) and not a.recording.leaves[path].real:
-            return bool((ours.of([path])[here] == theirs.of([path])[there]).mean() > 0.95)
-    return not all(
-        epoch.samples > 0 and epoch.ids.max() < epoch.samples for epoch in (ours, theirs)
-    )
+    for leaf in a.labels:
+        if leaf.path in theirs.columns and len(here) and not leaf.real:
+            return bool((ours.of([leaf.path])[here] == theirs.of([leaf.path])[there]).mean() > 0.95)
+    return not all(epoch.ids.max() < epoch.samples for epoch in (ours, theirs))
 
 
-def leakage(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
-    """`b` is the split whose samples are counted."""
-    if all(each.recording.epochs[0].samples and not each.recording.fault for each in (a, b)):
-        found = list(_observe(a, b, names))
-    else:
-        found = [
-            Unchecked(
-                "leakage",
-                "one of the two was not read.",
-                "more max_seconds=, or the mended pipeline,",
-            )
-        ]
-    splits = [s for s in a.structure.suspects if s.shared and "leakage" in s.codes]
-    others = {s.shared for s in b.structure.suspects if s.shared and "leakage" in s.codes}
-    common = next((suspect for suspect in splits if suspect.shared in others), None)
-    if found and isinstance(found[0], Finding):
-        suspects = [(a, s) for s in (common, *splits) if s]
-        suspects += [(b, s) for s in b.structure.suspects if "leakage" in s.codes]
-        yield blamed(found[0], suspects[0][0].structure, suspects[0][1]) if suspects else found[0]
-    elif common and found:  # reading left it open
-        message = (
-            f"{names[0]} and {names[1]} are cut from one shuffle that is redone for each pass."
-        )
-        yield blamed(Finding("leakage", message), a.structure, common)
-    else:
-        yield from found
+def _is_alike(leaf: Leaf, other: Leaf | None) -> bool:
+    if other is None:
+        return False
+    paddings = (other.padding, leaf.padding)
+    if paddings[0] != paddings[1] and any(padding and padding.bits for padding in paddings):
+        return False
+    return (leaf.shape == other.shape == ()) or leaf.dtype == other.dtype
 
 
-def _observe(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
-    keyed = a.recording.keyed and b.recording.keyed and (a.strict or _keys_are_global(a, b))
-    leaves = [] if keyed else _comparable(a.recording, b.recording)
-    if not keyed and not leaves:
-        yield from _by_inputs(a, b, names, "the two have no inputs of the same name and type.")
-        return
+def _comparable(a: Observed, b: Observed) -> list[Leaf]:
+    """The leaves of `b` by which a sample of it would be known in `a`: its inputs."""
+    ours, first = {leaf.path: leaf for leaf in a.recording.per_sample}, b.recording.epochs[0]
+
+    def numbers_the_rows(leaf: Leaf) -> bool:
+        is_integer = leaf.shape == () and leaf.dtype.startswith(("int", "uint"))
+        return is_integer and distinct(first.columns[leaf.path].hashes) == first.samples
+
+    shared = [leaf for leaf in b.recording.per_sample if _is_alike(leaf, ours.get(leaf.path))]
+    inputs = [leaf for leaf in b.inputs if _is_alike(leaf, ours.get(leaf.path))]
+    if sum(not leaf.scalar for leaf in inputs) < sum(not leaf.scalar for leaf in b.inputs):
+        return []
+    if any(not leaf.scalar or leaf.real or not leaf.numeric for leaf in inputs):
+        return [leaf for leaf in inputs if not numbers_the_rows(leaf)]  # each split counts from 0
+    return shared if len(shared) == len(b.recording.per_sample) else []
+
+
+def _as_delivered(a: Observed, b: Observed) -> _Match | None:
+    if not (leaves := _comparable(a, b)):
+        return None
     paths = [leaf.path for leaf in leaves]
-    view: View = (lambda epoch: epoch.ids) if keyed else (lambda epoch: epoch.of(paths))
-    ours, theirs = _all(a, view), _all(b, view)
-    shared = among(theirs, ours)
-    if shared.any() and not keyed:
-        shared &= (_telling(b, leaves, len(ours)) & ~_common(b, view)) | _too_many(a, b, view)
-    if not shared.any() and not keyed and (by_id := _by_id_leaf(a, b)):
-        view = by_id
-        ours, theirs = _all(a, view), _all(b, view)
-        shared = among(theirs, ours)
-    if shared.any():
-        first = theirs[shared.argmax()]
-        here, there = _place(a, view, first), _place(b, view, first)
-        yield Finding(
-            "leakage",
-            f"{distinct(theirs[shared]):,} of the {distinct(theirs):,} different samples of "
-            f"{names[1]}, over all passes, are also in {names[0]}. "
-            f"The first comes at {there} of {names[1]} and at {here} of {names[0]}.",
-            _SPLIT_FIRST,
-            epoch=there.epoch,
-            step=there.step,
-        )
-    elif a.recording.cut or b.recording.cut:
-        yield Unchecked("leakage", "the part that was read shares nothing.", "more max_seconds=")
-    elif not keyed and not _by_id_leaf(a, b) and any(_always_new(each, view) for each in (a, b)):
-        yield from _by_inputs(a, b, names, "augmentation changes every sample, so none can match.")
-
-
-def _by_inputs(a: Subject, b: Subject, names: tuple[str, str], reason: str) -> Results:
-    """Where the samples cannot be compared, the rows or files that they are made from may be."""
-    first, second = _inputs(a), _inputs(b)
-    if not (first and second and (leaves := _comparable(first.recording, second.recording))):
-        yield Unchecked("leakage", reason, KEY)
-        return
 
     def view(epoch: Epoch) -> np.ndarray:
-        return epoch.of([leaf.path for leaf in leaves])
+        return epoch.of(paths)
 
-    ours, theirs = _all(first, view), _all(second, view)
-    once = np.zeros(len(theirs), bool)  # a blank file is long, but seldom alone
-    once[matched(theirs, ours)[0]] = True
-    sure = (once & _telling(second, leaves, len(ours))) | _too_many(first, second, view)
-    if len(rows := np.flatnonzero(among(theirs, ours) & sure)):
-        yield Finding(
-            "leakage",
-            f"{len(rows):,} of the {count(len(theirs), 'source row')} of {names[1]} are also in "
-            f"the source of {names[0]}. The first is row {rows[0]}, which there is row "
-            f"{(ours == theirs[rows[0]]).argmax()}.",
-            _SPLIT_FIRST + " Where a loader makes the split, give both calls the same seed.",
-        )
+    ours, theirs = _all(a, view), _all(b, view)
+    if (shared := among(theirs, ours)).any():
+        shared &= _beyond_chance(a, b, ours, theirs, _bits(b, leaves))
+    return _Match(ours, theirs, shared, not any(_always_new(each, view) for each in (a, b)))
 
 
-def _inputs(subject: Subject) -> Subject | None:
-    if subject.recording.cut or subject.size is None or subject.start is None:
-        return None
-    return Subject(found) if (found := inputs_of(subject.start)) else None
-
-
-def _always_new(subject: Subject, view: View) -> bool:
-    first, *later = subject.recording.epochs
-    return bool(later) and later[0].fresh and among(view(later[0]), view(first)).mean() < 0.05
-
-
-def _by_id_leaf(a: Subject, b: Subject) -> View | None:
+def _by_id_leaf(a: Observed, b: Observed) -> _Match | None:
     """Where `a` is augmented, its id leaf, if that does not just number each split from 0."""
-    paths = a.identity.paths
-    if (
-        not paths
-        or a.identity.whole
-        or not a.identity.telling
-        or not set(paths) <= b.recording.epochs[0].columns.keys()
-    ):
+    identity, epochs = a.by_content.identity, [each.recording.epochs[0] for each in (a, b)]
+    paths = list(identity.paths)
+    if not paths or identity.is_all_content or not set(paths) <= epochs[1].columns.keys():
         return None
-    for path in paths:
-        values = [each.recording.epochs[0].of([path]) for each in (a, b)]
-        if (
-            not is_label(path)
-            and all(v.max() < max(2 * len(v), 2) for v in values)
-            and all(v.min() < 2 for v in values)
-        ):
+    for path in set(paths) - a.label_paths:
+        values = [epoch.of([path]) for epoch in epochs]
+        if all(each.max() < max(2 * len(each), 2) and each.min() < 2 for each in values):
             return None
-    return lambda epoch: epoch.of(paths)
+    if not identity.is_unique:
+        return None
+    return _exactly(_all(a, lambda epoch: epoch.of(paths)), _all(b, lambda epoch: epoch.of(paths)))
 
 
-def _telling(subject: Subject, leaves: list[Leaf], others: int) -> np.ndarray:
-    """For each sample, whether it holds too much for another to equal it by chance."""
-    epochs = subject.recording.epochs
-    bits = np.zeros(sum(epoch.samples for epoch in epochs))
-    for leaf in leaves:
-        changes = np.concatenate([epoch.columns[leaf.path].changes for epoch in epochs])
-        bits += changes * bits_per_value(leaf)
-    return bits >= enough_bits(epochs[0].samples * others / len(subject.recording.epochs))
+def _owned_rows(origin: Origin, ids: np.ndarray, owners: list[object]) -> np.ndarray:
+    """Ids that are equal for one row of one object, in whichever pipeline it is read."""
+    numbers = []
+    for store in origin.stores:
+        owner = store if store.owner is None else store.owner
+        if not any(owner is known for known in owners):
+            owners.append(owner)
+        numbers.append(next(n for n, known in enumerate(owners) if known is owner))
+    return origin.renumbered(ids, np.array(numbers))
 
 
-def _common(subject: Subject, view: View) -> np.ndarray:
-    """For each sample, whether a good part of its split is the same: a placeholder, or erased."""
-    values, times = np.unique(first := view(subject.recording.epochs[0]), return_counts=True)
-    return among(_all(subject, view), values[times > max(8, len(first) / 5)])
+def _by_rows(a: Observed, b: Observed) -> _Match | None:
+    if a.origin is None or b.origin is None:
+        return None
+    owners: list[object] = []
+
+    def view(epoch: Epoch) -> np.ndarray:
+        assert epoch.origin is not None
+        return _owned_rows(epoch.origin, traced_ids(epoch), owners)
+
+    ours, theirs = _all(a, view), _all(b, view)
+    one_source = len(owners) < len(a.origin.stores) + len(b.origin.stores)
+    # Rows that are only indices may be looked up in other data by each split.
+    is_data = all(store.owner is not None for store in b.origin.stores)
+    is_data = is_data and a.identity.is_confirmed and b.identity.is_confirmed
+    return _confirmed(a, b, _Match(ours, theirs, among(theirs, ours), one_source, True, is_data))
 
 
-def _too_many(a: Subject, b: Subject, view: View) -> bool:
+def _stored(epoch: Epoch) -> np.ndarray:
+    found = stored_fingerprints(epoch)
+    assert found is not None
+    return found
+
+
+def _inputs(epoch: Epoch) -> Inputs | None:
+    """None where the stored inputs were fingerprinted on their way, or cannot be read."""
+    if epoch.origin is None or epoch.stored is not None:
+        return None
+    return inputs_of(epoch.origin, traced_ids(epoch))
+
+
+def _has_stored_inputs(observed: Observed) -> bool:
+    epochs = observed.recording.epochs
+    usable = observed.is_traced or epochs[0].stored is not None
+    return usable and all(stored_fingerprints(epoch) is not None for epoch in epochs)
+
+
+def _by_stored_inputs(a: Observed, b: Observed) -> _Match | None:
+    """The files, rows or records that the samples are made from, before any augmentation."""
+    if not (_has_stored_inputs(a) and _has_stored_inputs(b)):
+        return None
+    ours, theirs = _all(a, _stored), _all(b, _stored)
+    here, there = (_inputs(each.recording.epochs[0]) for each in (a, b))
+    if (shared := among(theirs, ours)).any():
+        bits = _bits(b, b.inputs)  # a blank picture is a long file, and noise is no content
+        if there and b.recording.same_stores:
+            bits = np.minimum(bits, _all(b, lambda epoch: (_inputs(epoch) or there).bits))
+        shared &= _beyond_chance(a, b, ours, theirs, bits)
+    forms = [inputs.form if inputs else None for inputs in (here, there)]
+    is_decisive = forms[0] == forms[1] and not any(_always_new(each, _stored) for each in (a, b))
+    guessed = any(store.guessed for x in (a, b) if x.origin for store in x.origin.stores)
+    is_data = forms[0] == "files" or (None not in forms and not guessed)
+    return _confirmed(a, b, _Match(ours, theirs, shared, is_decisive, True, is_data))
+
+
+def _confirmed(a: Observed, b: Observed, match: _Match) -> _Match | None:
+    """One stored row may give each split another sample, such as another step of a user's history.
+
+    Labels settle it. Without them, only a split that is shared in full may be of that design.
+    """
+    if not match.shared.any():
+        return match
+    _, here, there = np.intersect1d(match.ours, match.theirs[match.shared], return_indices=True)
+    there, is_sure = np.flatnonzero(match.shared)[there], match.is_sure or not match.shared.all()
+    for leaf in b.labels:
+        other = a.recording.leaves.get(leaf.path)
+        if other and leaf.scalar and other.scalar and other.path in a.recording.epochs[0].columns:
+            ours, theirs = (_all(x, lambda e, p=leaf.path: e.of([p])) for x in (a, b))  # type: ignore[misc]
+            agree = float((ours[here] == theirs[there]).mean())
+            if agree < 0.9 and match.shared.mean() > 0.9 and not match.is_sure:
+                return None
+            is_sure = is_sure or (agree >= 0.9 and distinct(theirs[there]) > 1)
+    return _Match(match.ours, match.theirs, match.shared, match.is_decisive, True, is_sure)
+
+
+def _always_new(observed: Observed, view: View) -> bool:
+    first, *later = observed.recording.epochs
+    if not later or not later[0].samples:
+        return False
+    if not later[0].fresh:  # a stream has only shown it if some of its samples came again
+        again = observed.is_traced and among(traced_ids(later[0]), traced_ids(first))
+        return bool(np.any(again)) and among(view(later[0])[again], view(first)).mean() < 0.05
+    return among(view(later[0]), view(first)).mean() < 0.05
+
+
+def _bits(observed: Observed, leaves: list[Leaf]) -> np.ndarray:
+    """For each sample of every epoch, how much it would take for another to equal it."""
+    information = Information(observed.recording.epochs[0].kept)
+
+    def view(epoch: Epoch) -> np.ndarray:
+        bits = np.zeros(epoch.samples)
+        for leaf in leaves:
+            bits += information.bits(leaf, epoch.columns[leaf.path].changes)
+        return bits
+
+    return _all(observed, view)
+
+
+def _beyond_chance(
+    a: Observed, b: Observed, ours: np.ndarray, theirs: np.ndarray, bits: np.ndarray
+) -> np.ndarray:
+    """For each of `theirs`, whether a match would be no coincidence."""
+    here, there = ours[: a.recording.epochs[0].samples], theirs[: b.recording.epochs[0].samples]
+    values, times = np.unique(there, return_counts=True)
+    placeholders = values[times > max(_FEWEST_PLACEHOLDERS, _PLACEHOLDER * len(there))]
+    is_rich = bits >= enough_bits(len(there) * len(ours) / len(b.recording.epochs))
+    return (is_rich & ~among(theirs, placeholders)) | _too_many(b, here, there)
+
+
+def _too_many(b: Observed, ours: np.ndarray, theirs: np.ndarray) -> bool:
     """Whether the splits share far more than each shares within itself (Good and Turing)."""
-    ours, theirs = view(a.recording.epochs[0]), view(b.recording.epochs[0])
     times = np.unique(ours, return_counts=True)[1]
-    twins = float(times[times > 1].sum())
-    usual = min(1.0, (twins + 2 * twins**0.5) / len(ours))
-    hits = int(among(theirs, ours).sum())
-    if (
-        not twins
-        and distinct(theirs) == len(theirs)
-        and len(b.recording.per_sample) == 1
-        and b.recording.per_sample[0].scalar
-    ):
+    identical = float(times[times > 1].sum())
+    lone_number = len(leaves := b.recording.per_sample) == 1 and leaves[0].scalar
+    if lone_number and not identical and distinct(theirs) == len(theirs):
         return True  # they are ids
-    usual = max(usual, 1 / len(ours))
+    usual = min(1.0, max(identical + 2 * identical**0.5, 1) / len(ours))
+    hits = int(among(theirs, ours).sum())
     large = hits >= min(2 * usual, (1 + usual) / 2) * len(theirs)
-    return large and chance.of_count(hits, len(theirs), usual) > chance.CONVINCING
+    # Copies of one sample all match or all fail, so they are one piece of evidence.
+    different = np.unique(theirs)
+    evidence = chance.of_count(int(among(different, ours).sum()), len(different), usual)
+    return large and evidence > chance.CONVINCING
 
 
-def _place(subject: Subject, view: View, one: int) -> Place:
-    return next(
-        Place(number, step_of(epoch.sizes, int((view(epoch) == one).argmax())))
-        for number, epoch in enumerate(subject.recording.epochs, 1)
-        if (view(epoch) == one).any()
+def _locate(observed: Observed, position: int) -> tuple[Place, str | None]:
+    """Where a position among the samples of all epochs is, and the name of the sample there."""
+    ends = np.cumsum([epoch.samples for epoch in observed.recording.epochs])
+    index = int(ends.searchsorted(position, "right"))
+    epoch = observed.recording.epochs[index]
+    position -= int(ends[index]) - epoch.samples
+    return Place(index + 1, step_of(epoch.sizes, position)), epoch.sample_name(position)
+
+
+def _finding(a: Observed, b: Observed, names: tuple[str, str], match: _Match) -> Finding:
+    positions = np.flatnonzero(match.shared)
+    firsts = positions[np.sort(np.unique(match.theirs[positions], return_index=True)[1])]
+    pairs = [
+        (_locate(b, at), _locate(a, int((match.ours == match.theirs[at]).argmax())))
+        for at in firsts[:_NAMED].tolist()
+    ]
+    (there, _), (here, _) = pairs[0]
+    total = count(distinct(match.theirs), "different sample")
+    if match.is_stored and b.is_traced:
+        total = count(distinct(_all(b, traced_ids)), "source row")
+    message = (
+        f"{match.count:,} of the {total} of {names[1]}, over all passes, are also in {names[0]}. "
+        f"The first comes at {there} of {names[1]} and at {here} of {names[0]}."
     )
+    named = [
+        theirs
+        if ours is None or ours == theirs
+        else f"{theirs}, which there is {ours.removeprefix('source ')}"
+        for (_, theirs), (_, ours) in pairs
+        if theirs
+    ]
+    if named:
+        more = f"; and {match.count - len(named):,} more" if match.count > len(named) else ""
+        message += f"\nShared: {'; '.join(named)}{more}."
+    found = finding_of(_CODE, message, epoch=there.epoch, step=there.step)
+    fix = found.fix + _SAME_SEED if match.is_stored else found.fix
+    return dataclasses.replace(found, fix=fix, is_warning=not match.is_sure)

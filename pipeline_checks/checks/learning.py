@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipeline_checks.checks.subject import Results
-from pipeline_checks.display import count
-from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.checks.observed import Results
+from pipeline_checks.core.display import count
+from pipeline_checks.core.findings import Finding, Unchecked
 from pipeline_checks.recording.data import Place
 
 _FEWEST_STEPS = 6

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipeline_checks.checks.passes import Window
-from pipeline_checks.checks.subject import Subject
-from pipeline_checks.checks.tally import Offenders, Tally
-from pipeline_checks.display import MAX_OFFENDERS, count, listing
-from pipeline_checks.findings import Finding
+from pipeline_checks.checks.observed import Observed
+from pipeline_checks.checks.passes import Pass
+from pipeline_checks.checks.tally import Offenders, Tally, tally
+from pipeline_checks.core.display import MAX_OFFENDERS, count, listing
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding
 
 _LARGEST_ID = 2**40  # fingerprints this small are whole numbers that stand for themselves
+_AT_ONCE = 1 << 19
 
 
-def missing(rows: Offenders, noun: str = "source row") -> str:
+def stored_rows(observed: Observed) -> np.ndarray | None:
+    """The traced ids of all the data. None if they only count an untraced stage's output."""
+    origin = observed.origin
+    if origin is None or not all(s.columns or s.owner is not None for s in origin.stores):
+        return None
+    return origin.expected()
+
+
+def _missing(rows: Offenders, noun: str = "source row") -> str:
     if not rows.count:
         return ""
     gaps, pattern = set(np.diff(rows.first).tolist()), ""
@@ -22,112 +32,127 @@ def missing(rows: Offenders, noun: str = "source row") -> str:
     if rows.count > 2 and len(gaps) == 1 and gaps != {1}:
         pattern = f", one in every {gaps.pop():,}: look for a slice that ends one short"
     shown = listing(rows.first[:MAX_OFFENDERS], rows.count)
-    return f"\nMissing: {noun}{'s' * (rows.count > 1)} {shown}{pattern}."
+    return f"\nMissing: {noun}{'s' if rows.count > 1 else ''} {shown}{pattern}."
 
 
-def _lost(subject: Subject, window: Window, counts: Tally, in_source: bool) -> str:
-    if not window.whole or in_source:
-        return missing(counts.missing) * window.whole
-    size, ids = subject.size or 0, window.ids
+def _missing_by_name(observed: Observed, each: Pass, rows: np.ndarray) -> str:
+    assert observed.origin is not None
+    absent = tally(each.ids, rows).missing
+    ids = rows[absent.first[:MAX_OFFENDERS]].tolist()
+    shown = [observed.origin.name(sample) for sample in ids]
+    if shown == [f"source row {row}" for row in absent.first[:MAX_OFFENDERS]]:
+        return _missing(absent)
+    return f"\nMissing: {listing(shown, absent.count)}."
+
+
+def lost(observed: Observed, each: Pass, counts: Tally | None = None) -> str:
+    """A line that names what a pass lacks. `counts` is its tally against `source=`, if made."""
+    if not each.is_complete:
+        return ""
+    if counts is not None:
+        return _missing(counts.missing)
+    if (rows := stored_rows(observed)) is not None and len(rows) == observed.size:
+        return _missing_by_name(observed, each, rows)
+    size, ids = observed.size or 0, each.ids
     if not len(ids) or ids.max() >= size:
         return ""
-    absent, rows = np.ones(size, bool), Offenders()  # ids within range(size) name themselves
+    absent, found = np.ones(size, bool), Offenders()  # ids within range(size) name themselves
     absent[ids.view(np.int64)] = False
-    for start in range(0, size, 2**19):
-        rows.add(start + np.flatnonzero(absent[start : start + 2**19]))
-    return missing(rows, "id")
+    for start in range(0, size, _AT_ONCE):
+        found.add(start + np.flatnonzero(absent[start : start + _AT_ONCE]))
+    return _missing(found, "source row" if observed.is_traced else "id")
 
 
-def _step(window: Window, position: int) -> str:
-    place = window.place(position)
-    return str(place) if window.number else f"step {place.step:,}"
+def _step(each: Pass, position: int) -> str:
+    place = each.place(position)
+    return str(place) if each.number else f"step {place.step:,}"
 
 
-def _repeated(subject: Subject, window: Window, counts: Tally, in_source: bool) -> str:
-    ids, rows = (
-        (subject.as_in_source(window), subject.source_ids) if in_source else (window.ids, None)
-    )
-    lines, named = [], 0
+def repeated(observed: Observed, each: Pass, counts: Tally, in_source: bool = False) -> str:
+    """A line that names the samples that come again, and where."""
+    rows = observed.source_ids if in_source else None
+    ids = observed.as_in_source(each) if in_source else each.ids
+    named, unnamed = [], []
     for position in counts.repeated.first[:MAX_OFFENDERS].tolist():
-        one, step = ids[position], _step(window, position)
-        earlier = _step(window, int((ids == one).argmax()))
-        where = f"again in {step}" if step == earlier else f"{earlier} and {step}"
-        if rows is None and one >= _LARGEST_ID:
-            lines.append(f"twice in {step}" if step == earlier else f"in {where}")
+        one, step = ids[position], _step(each, position)
+        earlier = _step(each, int((ids == one).argmax()))
+        name = each.sample_name(position) or (f"id {one}" if one < _LARGEST_ID else None)
+        if rows is not None:
+            name = f"source row {(rows == one).argmax()}"
+        if name:
+            named.append(f"{name} ({'again in' if step == earlier else f'{earlier} and'} {step})")
         else:
-            name = f"id {one}" if rows is None else f"source row {(rows == one).argmax()}"
-            lines.append(f"{name} ({where})")
-            named += 1
-    if not named:
-        return f"\nThe first repeats come {'; '.join(dict.fromkeys(lines))}." * bool(lines)
-    return f"\nRepeated: {listing(lines, counts.repeated.count)}."
+            unnamed.append(f"twice in {step}" if step == earlier else f"in {earlier} and {step}")
+    if named:
+        return f"\nRepeated: {listing(named, counts.repeated.count)}."
+    return f"\nThe first repeats come {'; '.join(dict.fromkeys(unnamed))}." if unnamed else ""
+
+
+def collapsed(observed: Observed, each: Pass, counts: Tally) -> Finding:
+    message = f"draws its {len(each):,} samples from only {counts.distinct:,} different ones."
+    return observed.within(each, int(counts.repeated.first[0]), "collapsed-sampler", message)
 
 
 def duplicates(
-    subject: Subject,
-    window: Window,
-    counts: Tally,
-    *,
-    in_source: bool = False,
-    collapsed: bool = False,
-    sure: bool = True,
+    observed: Observed, each: Pass, counts: Tally, *, in_source: bool = False, sure: bool = True
 ) -> Finding:
-    first, size, total = int(counts.repeated.first[0]), subject.size, len(window)
-    if collapsed:
-        message = f"draws its {total:,} samples from only {counts.distinct:,} different ones."
-        fix = "check the sampler's weights and the range of the indices that it draws."
-        return subject.within(window, first, "collapsed-sampler", message, fix)
-    extent = f", each coming {counts.most} times" * (counts.most == counts.copies)
+    size, total = observed.size, len(each)
+    extent = f", each coming {counts.most} times" if counts.most == counts.copies else ""
     message = (
         f"has {count(total, 'sample')}, but only {counts.distinct:,} different ones{extent}."
-        + _repeated(subject, window, counts, in_source)
-        + _lost(subject, window, counts, in_source)
+        + repeated(observed, each, counts, in_source)
+        + lost(observed, each, counts if in_source else None)
     )
-    if subject.strict and subject.recording.steps_per_epoch and total != size:
+    if observed.asserting and observed.recording.steps_per_epoch and total != size:
         fix = "make the steps fit one pass: batch before repeating, and round the steps up."
     elif counts.copies > 1:
         fix = "read the data once per epoch, and move on through it with each batch."
     else:
         fix = "draw each epoch from one permutation of the indices, without replacement."
-    fix += " If the data itself holds identical rows, pass source= or key=." * (not sure)
-    topics = ["duplicate-samples/copies"] * (counts.copies > 1 or total > (size or total))
-    return subject.within(
-        window, first, "duplicate-samples", message, fix, *topics, "duplicate-samples"
-    )
+    if not sure:
+        fix += " If the data itself holds identical rows, pass source= or key=."
+    topics = [Symptom.WHOLE_COPIES] if counts.copies > 1 or total > (size or total) else []
+    first, code = int(counts.repeated.first[0]), "duplicate-samples"
+    return observed.within(each, first, code, message, fix, *topics, code)
 
 
-def strangers(subject: Subject, window: Window, counts: Tally) -> Finding:
-    steps = listing(dict.fromkeys(_step(window, at) for at in counts.unknown.first[:100].tolist()))
-    return subject.within(
-        window,
+def strangers(observed: Observed, each: Pass, counts: Tally) -> Finding:
+    steps = listing(dict.fromkeys(_step(each, at) for at in counts.unknown.first[:100].tolist()))
+    return observed.within(
+        each,
         int(counts.unknown.first[0]),
         "extra-samples",
         f"has {count(counts.unknown.count, 'sample')} that the source does not, at {steps}."
-        + _lost(subject, window, counts, in_source=True),
+        + lost(observed, each, counts),
         "remove filler rows, and keep each sample's fields together and unchanged; if the "
         "pipeline changes them on purpose, pass key=.",
     )
 
 
-def shortfall(
-    subject: Subject, window: Window, counts: Tally, *, in_source: bool = False
-) -> Finding:
-    size, epoch = subject.size or 0, window.run[-1]
-    short = size - len(window)
-    tail = short < subject.batch_size
+def _advice_on_shortfall(observed: Observed, each: Pass, short: int) -> tuple[str, list[str]]:
+    """The fix, and the faults and symptoms by which a stage may be blamed."""
+    size, batch, epoch = observed.size or 0, observed.batch_size, each.run[-1]
+    if observed.recording.steps_per_epoch and not epoch.complete:
+        return f"use steps_per_epoch={-(-size // batch)}.", [Symptom.TOO_FEW_STEPS]
     fix = "check the slice bounds, filters and counts on the way from the source."
-    topics = ["missing-samples/tail"] * tail + ["missing-samples"]
-    topics += ["missing-samples/count"] * (len(window) * 2 <= size)
-    if subject.recording.steps_per_epoch and not epoch.complete:
-        fix, topics = (
-            f"use steps_per_epoch={-(-size // subject.batch_size)}.",
-            ["missing-samples/steps"],
-        )
-    elif tail and epoch.sizes.min() == epoch.sizes.max() and not len(window) % subject.batch_size:
-        fix = f"keep the last, partial batch, and {fix}"
-    fix += f" To allow this, pass allow_dropped={short}." * (tail and subject.strict)
-    message = f"has {len(window):,} of the {count(size, 'sample')}; {short:,} never came."
-    message += _lost(subject, window, counts, in_source)
-    if in_source or (subject.identity.telling and not subject.structure.once):
-        message += _repeated(subject, window, counts, in_source)
-    return subject.within(window, len(window), "missing-samples", message, fix, *topics)
+    topics = ["missing-samples"]
+    if short < batch:
+        topics.insert(0, Symptom.LOST_TAIL)
+        if epoch.sizes.min() == epoch.sizes.max() and not len(each) % batch:
+            fix = f"keep the last, partial batch, and {fix}"
+    if len(each) * 2 <= size:
+        topics.append(Symptom.TOO_FEW_ELEMENTS)
+    return fix, topics
+
+
+def shortfall(observed: Observed, each: Pass, counts: Tally, *, in_source: bool = False) -> Finding:
+    size = observed.size or 0
+    short = size - len(each)
+    fix, topics = _advice_on_shortfall(observed, each, short)
+    if short < observed.batch_size and observed.asserting:
+        fix += f" To allow this, pass allow_dropped={short}."
+    message = f"has {len(each):,} of the {count(size, 'sample')}; {short:,} never came."
+    message += lost(observed, each, counts if in_source else None)
+    if in_source or (observed.identity.is_unique and not observed.structure.once):
+        message += repeated(observed, each, counts, in_source)
+    return observed.within(each, len(each), "missing-samples", message, fix, *topics)

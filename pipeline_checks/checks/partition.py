@@ -9,20 +9,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline_checks.checks import coverage
-from pipeline_checks.checks.passes import Window, epochs_as_windows
-from pipeline_checks.checks.subject import KEY, Results, Subject
+from pipeline_checks.checks.observed import KEY, Observed, Results
+from pipeline_checks.checks.passes import Pass, epochs_as_passes
 from pipeline_checks.checks.tally import among, distinct, signature, tally
-from pipeline_checks.display import count, listing
-from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.core.display import count, listing
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding, Unchecked, finding_of
 from pipeline_checks.recording.data import Column, Epoch, Recording
+from pipeline_checks.recording.inputs import stored_fingerprints
 from pipeline_checks.recording.source import Source
 
-_FEW_TWINS = 0.02
+_FEW_IDENTICAL = 0.02  # so many equal samples on two ranks may be identical rows of the data
 _RANKS_SHOWN = 16
 
 
 def partition(
-    shards: Sequence[Subject],
+    shards: Sequence[Observed],
     size: int | None,
     source: Source | None,
     allow_dropped: int = 0,
@@ -32,107 +34,136 @@ def partition(
     if any(shard.recording.cut for shard in shards):
         yield Unchecked("shard-overlap", "the ranks were not read to the end.", "more max_seconds=")
         return
-    whole = dataclasses.replace(
-        first,
-        recording=_merged([shard.recording for shard in shards]),
-        stated_size=size,
-        stated_source=source,
-        origin=None,
-    )
-    if first.training and not first.strict:
+    hints = dataclasses.replace(first.hints, size=size, source=source)
+    whole = dataclasses.replace(first, recording=_merged(shards), hints=hints)
+    if first.training and not first.asserting:
         # Samplers pad or cut the ranks to one length, and each rank may drop a partial batch.
-        seams = (first.recording.steps_per_epoch is not None) * ranks * first.batch_size
-        allow_repeated, allow_dropped = ranks - 1 + seams, (ranks - 1) * first.batch_size + seams
+        spill = ranks * first.batch_size if first.recording.steps_per_epoch else 0
+        allow_repeated, allow_dropped = ranks - 1 + spill, (ranks - 1) * first.batch_size + spill
+    if first.structure.pads_shards and not first.asserting:  # accelerate removes them from metrics
+        allow_repeated = max(allow_repeated, ranks * first.batch_size - 1)
     shared = list(_overlap(shards, whole, allow_repeated))
+    if not shared and whole.is_traced and whole.by_content.identity.is_known:
+        # The ranks may each have listed the data in an order of their own.
+        found = _overlap(shards, whole.by_content, allow_repeated)
+        shared = [result for result in found if isinstance(result, Finding)]
     yield from shared
     yield from _same_length(shards)
     if not whole.size:
-        if not first.strict:
+        if not first.asserting:
             reason = "the number of samples is not known."
-            yield Unchecked("missing-samples", reason, "size= or source=")
+            yield whole.unchecked("missing-samples", reason, "size=", "source=")
     elif not shared:
         yield from _covered(whole, whole.size, allow_dropped, allow_repeated)
 
 
-def _repeated_and_missing(whole: Subject, window: Window, size: int) -> tuple[int, int]:
+def _repeated_and_missing(whole: Observed, each: Pass, size: int) -> tuple[int, int]:
     """The second is negative if there are samples that should not be there at all."""
     if (rows := whole.source_ids) is not None:
-        counts = tally(whole.as_in_source(window), rows)
+        counts = tally(whole.as_in_source(each), rows)
         if not counts.unknown.count:
             return counts.repeated.count, counts.missing.count
-    if whole.identity.telling:
-        different = distinct(window.ids)
-        return len(window) - different, size - different
-    return max(len(window) - size, 0), max(size - len(window), 0)
+    if whole.identity.is_unique:
+        different = distinct(each.ids)
+        return len(each) - different, size - different
+    return max(len(each) - size, 0), max(size - len(each), 0)
 
 
-def _covered(whole: Subject, size: int, allow_dropped: int, allow_repeated: int) -> Results:
+def _covered(whole: Observed, size: int, allow_dropped: int, allow_repeated: int) -> Results:
     """Coverage by all ranks together, where a few repeats may pad them to one length."""
-    counts = [_repeated_and_missing(whole, w, size) for w in whole.windows if allow_repeated]
+    counts = [_repeated_and_missing(whole, w, size) for w in whole.passes if allow_repeated]
     padded = 0 < max((repeated for repeated, _ in counts), default=0) <= allow_repeated
     if not padded or any(missing < 0 for _, missing in counts):
         yield from coverage.coverage(whole, allow_dropped)
         return
-    allow_dropped += 0 if whole.strict else whole.batch_size - 1
-    for window, (_, missing) in zip(whole.windows, counts):
+    allow_dropped += 0 if whole.asserting else whole.batch_size - 1
+    for each, (_, missing) in zip(whole.passes, counts):
         if missing > allow_dropped:
             yield whole.finding(
                 "missing-samples",
-                f"in {window.name}, {missing:,} of the {count(size, 'sample')} go to no rank.",
+                f"in {each.name}, {missing:,} of the {count(size, 'sample')} go to no rank.",
                 f"check each rank's slice bounds. To allow this, pass allow_dropped={missing}.",
-                *["missing-samples/tail"] * (missing < whole.batch_size),
+                *([Symptom.LOST_TAIL] if missing < whole.batch_size else []),
                 "missing-samples",
-                epoch=window.first_epoch,
+                epoch=each.first_epoch,
             )
             return
 
 
-def _merged(recordings: Sequence[Recording]) -> Recording:
+def _number_rows_alike(shards: Sequence[Observed]) -> bool:
+    """Whether a traced id means the same on every rank. Each may also number a part of its own."""
+    if not all(shard.is_traced for shard in shards):
+        return False
+    totals = {shard.structure.total for shard in shards}
+    first, *others = (shard.origin for shard in shards)
+    same = first is not None and all(other and first.has_owners_of(other) for other in others)
+    return same or (len(totals) == 1 and None not in totals)
+
+
+def _joined(parts: list[np.ndarray | None]) -> np.ndarray | None:
+    known = [part for part in parts if part is not None]
+    return np.concatenate(known) if len(known) == len(parts) else None
+
+
+def _merged(shards: Sequence[Observed]) -> Recording:
     """All ranks' samples as one pipeline's."""
+    recordings, traced = [shard.recording for shard in shards], _number_rows_alike(shards)
 
     def join(epochs: Sequence[Epoch]) -> Epoch:
-        columns = {
-            path: Column(np.concatenate([epoch.columns[path].hashes for epoch in epochs]))
-            for path in epochs[0].columns
-        }
-        keys = None if epochs[0].keys is None else np.concatenate([e.ids for e in epochs])
-        return Epoch(np.concatenate([epoch.sizes for epoch in epochs]), columns, keys, True, True)
+        return Epoch(
+            np.concatenate([epoch.sizes for epoch in epochs]),
+            {
+                path: Column(np.concatenate([epoch.columns[path].hashes for epoch in epochs]))
+                for path in epochs[0].columns
+            },
+            _joined([epoch.keys for epoch in epochs]),
+            fresh=True,
+            complete=True,
+            rows=_joined([epoch.rows for epoch in epochs]) if traced else None,
+            stored=_joined([stored_fingerprints(epoch) for epoch in epochs]),
+            kept=epochs[0].kept,
+        )
 
     first = recordings[0]
-    if any(
-        each.keyed != first.keyed or each.epochs[0].columns.keys() != first.epochs[0].columns.keys()
-        for each in recordings
-    ):
+    fields = {(each.keyed, frozenset(each.epochs[0].columns)) for each in recordings}
+    if len(fields) > 1:
         raise ValueError("The shards' batches differ in their fields or key=; pass like pipelines.")
     structure = dataclasses.replace(first.structure, size=first.structure.total, passes=1)
     epochs = [join(each) for each in zip(*(recording.epochs for recording in recordings))]
     return dataclasses.replace(first, epochs=epochs, structure=structure, steps_per_epoch=None)
 
 
-def _shared(whole: Subject, number: int, ids: list[np.ndarray]) -> int:
-    """How many of one epoch's deliveries another rank also makes, less the data's own twins."""
+def _shared(whole: Observed, number: int, ids: list[np.ndarray]) -> int:
+    """How many of one epoch's samples another rank also gets, less the data's identical rows."""
     total, union = sum(map(len, ids)), distinct(np.concatenate(ids))
     shared, size = sum(map(distinct, ids)) - union, whole.size or total
     if (rows := whole.source_ids) is not None:
-        window = epochs_as_windows(whole.recording, whole.identity)[number - 1]
-        return min(shared, tally(whole.as_in_source(window), rows).repeated.count)
-    if not whole.identity.telling:
+        each = epochs_as_passes(whole.recording, whole.identity)[number - 1]
+        return min(shared, tally(whole.as_in_source(each), rows).repeated.count)
+    if not whole.identity.is_unique:
         clones = len({signature(each) for each in ids}) < len(ids) and union > 16
-        steady = len({signature(window.ids) for window in whole.windows}) == 1
+        steady = len({signature(each.ids) for each in whole.passes}) == 1
         redrawn = total == whole.size and not steady
         return shared if clones or redrawn or total >= 1.5 * size else 0
-    few_twins = not whole.recording.keyed and shared < _FEW_TWINS * total and total <= size
-    return 0 if few_twins and not whole.strict else shared
+    identical_rows = (
+        not whole.identity.is_exact and shared < _FEW_IDENTICAL * total and total <= size
+    )
+    return 0 if identical_rows and not whole.asserting else shared
 
 
-def _overlap(shards: Sequence[Subject], whole: Subject, allowed: int) -> Results:
+def _overlap(shards: Sequence[Observed], whole: Observed, allowed: int) -> Results:
     """`whole` is the shards merged."""
     identity = whole.identity
-    if identity.blind or whole.structure.resampled or _padded_differently(shards):
-        yield Unchecked("shard-overlap", "the ranks' samples cannot be told apart.", KEY)
+    if (
+        not identity.is_known
+        or whole.structure.resampled
+        or (not identity.is_exact and _padded_differently(shards))
+    ):
+        yield whole.unchecked("shard-overlap", "the ranks' samples cannot be told apart.", KEY)
         return
     for number, epochs in enumerate(zip(*(shard.recording.epochs for shard in shards)), 1):
-        ids = [identity.of(epoch) for epoch in epochs]
+        bounds = np.cumsum([epoch.samples for epoch in epochs])[:-1]
+        ids = np.split(identity.of(whole.recording.epochs[number - 1]), bounds)
         if (shared := _shared(whole, number, ids)) <= allowed:
             continue
         pairs = [
@@ -140,37 +171,36 @@ def _overlap(shards: Sequence[Subject], whole: Subject, allowed: int) -> Results
             for (i, ours), (j, theirs) in itertools.combinations(enumerate(ids[:_RANKS_SHOWN]), 2)
             if (both := distinct(ours[among(ours, theirs)]))
         ]
-        lost = (whole.size or 0) - distinct(np.concatenate(ids)) if identity.telling else 0
+        lost = (whole.size or 0) - distinct(np.concatenate(ids)) if identity.is_unique else 0
         message = (
             f"in epoch {number} the ranks deliver {count(shared, 'sample')} that another rank also "
-            f"does{': ' * bool(pairs)}{listing(pairs)}." + f" {lost:,} go to no rank." * (lost > 0)
+            f"does{': ' if pairs else ''}{listing(pairs)}."
         )
+        if lost > 0:
+            message += f" {lost:,} go to no rank."
         if shared < len(shards):
             fix = f"if a sampler pads the ranks to one length, pass allow_repeated={shared}."
             yield Finding("shard-overlap", message, fix, epoch=number)
         else:
-            fix = "give each rank its own shard, and shuffle after sharding or with one seed."
-            yield shards[0].finding("shard-overlap", message, fix, epoch=number)
+            yield shards[0].finding("shard-overlap", message, epoch=number)
         return
 
 
-def _padded_differently(shards: Sequence[Subject]) -> bool:
+def _padded_differently(shards: Sequence[Observed]) -> bool:
     """Ranks that record apart may take different values for padding, and so hash differently."""
     leaves = [leaf for shard in shards for leaf in shard.recording.leaves.values() if leaf.padding]
-    differ = len({(leaf.path, leaf.padding) for leaf in leaves}) > len({x.path for x in leaves})
-    return differ and not shards[0].recording.keyed
+    return len({(leaf.path, leaf.padding) for leaf in leaves}) > len({x.path for x in leaves})
 
 
-def _same_length(shards: Sequence[Subject]) -> Results:
+def _same_length(shards: Sequence[Observed]) -> Results:
     for number, epochs in enumerate(zip(*(shard.recording.epochs for shard in shards)), 1):
         steps = [epoch.steps for epoch in epochs]
         if len(set(steps)) > 1:
-            yield Finding(
+            yield finding_of(
                 "uneven-shards",
                 f"in epoch {number} the ranks take {listing(f'{n:,}' for n in steps)} steps.",
-                "shard by sample instead of by file, or give every rank the same number of steps.",
-                f"Rank {steps.index(min(steps))} stops first, and the others then wait for it at "
-                "the next reduction.",
+                cause=f"Rank {steps.index(min(steps))} stops first, and the others then wait for "
+                "it at the next reduction.",
                 epoch=number,
                 step=min(steps) + 1,
             )

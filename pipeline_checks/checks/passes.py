@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline_checks.checks.identity import Identity
+from pipeline_checks.adapters.fingerprint import numbers_of
+from pipeline_checks.checks.identity import Identity, View
 from pipeline_checks.checks.tally import distinct
-from pipeline_checks.display import listing
-from pipeline_checks.recording.data import Epoch, Place, Recording, step_of
+from pipeline_checks.core.display import listing
+from pipeline_checks.recording.data import Epoch, Leaf, Place, Recording, step_of
 from pipeline_checks.recording.layout import Path
 
 _MOST_PASSES = 128
+_SHIFTS_TRIED = 20
+_LEAST_REREAD = 1.2  # a stream's length shows once a fifth of it has come again
 
 
 @dataclass
-class Window:
+class Pass:
     """A stretch of the samples that one iterator gave."""
 
     run: list[Epoch]
@@ -26,7 +29,7 @@ class Window:
     identity: Identity
     start: int
     stop: int
-    whole: bool
+    is_complete: bool
     """It should hold every sample."""
     number: int | None = None
     """Which pass of a stream it is; None if it is simply an epoch."""
@@ -38,7 +41,7 @@ class Window:
     def name(self) -> str:
         return f"epoch {self.first_epoch}" if self.number is None else f"pass {self.number}"
 
-    def column(self, view: Callable[[Epoch], np.ndarray]) -> np.ndarray:
+    def column(self, view: View) -> np.ndarray:
         parts, offset = [], 0
         for epoch in self.run:
             if offset < self.stop and offset + epoch.samples > self.start:
@@ -57,42 +60,101 @@ class Window:
     def hashes(self, path: Path) -> np.ndarray:
         return self.column(lambda epoch: epoch.columns[path].hashes)
 
-    def probes(self, path: Path) -> np.ndarray:
-        return self.column(lambda epoch: epoch.columns[path].probes)
+    def sketches(self, leaf: Leaf) -> np.ndarray:
+        """A few numbers for each of the first samples, which are linear in its values."""
+        if leaf.scalar and leaf.numeric:
+            return numbers_of(self.hashes(leaf.path))[:, None]
+        return self.column(lambda epoch: epoch.columns[leaf.path].sketches)
 
     def changes(self, path: Path) -> np.ndarray:
         return self.column(lambda epoch: epoch.columns[path].changes)
 
     @functools.cached_property
     def batches(self) -> np.ndarray:
-        """For each sample, the number of its batch within the window."""
+        """For each sample, the number of its batch within the pass."""
         sizes = np.concatenate([epoch.sizes for epoch in self.run])
         numbers = np.repeat(np.arange(len(sizes)), sizes)[self.start : self.stop]
         return numbers - numbers[:1]
 
-    def place(self, position: int) -> Place:
+    def _locate(self, position: int) -> tuple[int, Epoch, int]:
         position += self.start
-        for number, epoch in enumerate(self.run, self.first_epoch):
-            if position < epoch.samples or epoch is self.run[-1]:
-                return Place(number, min(step_of(epoch.sizes, position), max(epoch.steps, 1)))
+        for number, epoch in enumerate(self.run[:-1], self.first_epoch):
+            if position < epoch.samples:
+                return number, epoch, position
             position -= epoch.samples
-        raise AssertionError("a window has at least one epoch")
+        return self.first_epoch + len(self.run) - 1, self.run[-1], position
+
+    def place(self, position: int) -> Place:
+        number, epoch, position = self._locate(position)
+        return Place(number, min(step_of(epoch.sizes, position), max(epoch.steps, 1)))
+
+    def sample_name(self, position: int) -> str | None:
+        _, epoch, position = self._locate(position)
+        return epoch.sample_name(position)
 
 
-def names(windows: list[Window]) -> str:
+def names(passes: list[Pass]) -> str:
     """`epochs 1, 2 and 3`."""
-    if all(window.number is None for window in windows):
-        return f"epochs {listing(window.first_epoch for window in windows)}"
-    return f"passes {listing(window.number or 1 for window in windows)} over the data"
+    if all(each.number is None for each in passes):
+        return f"epochs {listing(each.first_epoch for each in passes)}"
+    return f"passes {listing(each.number or 1 for each in passes)} over the data"
 
 
-def epochs_as_windows(recording: Recording, identity: Identity) -> list[Window]:
+def epochs_as_passes(recording: Recording, identity: Identity) -> list[Pass]:
     last = len(recording.epochs) if recording.cut or recording.fault else None
     return [
-        Window([epoch], number, identity, 0, epoch.samples, number != last or epoch.complete)
+        Pass([epoch], number, identity, 0, epoch.samples, number != last or epoch.complete)
         for number, epoch in enumerate(recording.epochs, 1)
         if epoch.samples
     ]
+
+
+def passes_of(
+    recording: Recording, identity: Identity, size: int | None, is_stated: bool
+) -> list[Pass]:
+    structure = recording.structure
+    repeated = structure.passes > 1 and (not is_stated or size != structure.size)
+    if recording.steps_per_epoch is None and not repeated:
+        return epochs_as_passes(recording, identity)
+    if repeated and is_stated and recording.steps_per_epoch is None:
+        if size is None or size % structure.passes:
+            return epochs_as_passes(recording, identity)
+        size //= structure.passes
+    found: list[Pass] = []
+    for first, run in _runs(recording):
+        is_one_pass = run[-1].complete and structure.passes == 1 and structure.finite
+        total = sum(epoch.samples for epoch in run)
+        period = total if is_one_pass else _period(recording, identity, run, size)
+        found += _cut(run, first, identity, period, len(found))
+    return [each for each in found if len(each)]
+
+
+def _runs(recording: Recording) -> list[tuple[int, list[Epoch]]]:
+    """The epochs that each iterator served, with the number of the first."""
+    runs: list[tuple[int, list[Epoch]]] = []
+    for number, epoch in enumerate(recording.epochs, 1):
+        if epoch.fresh or not runs:
+            runs.append((number, []))
+        runs[-1][1].append(epoch)
+    return [(first, run) for first, run in runs if any(epoch.samples for epoch in run)]
+
+
+def _cut(
+    run: list[Epoch], first: int, identity: Identity, period: int | None, earlier: int
+) -> Iterator[Pass]:
+    total = sum(epoch.samples for epoch in run)
+    if period is None or all(epoch.samples == min(period, total) for epoch in run):
+        for number, epoch in enumerate(run, first):
+            yield Pass([epoch], number, identity, 0, epoch.samples, epoch.samples == period)
+        return
+    for number, start in enumerate(range(0, min(total, _MOST_PASSES * period), period), earlier):
+        stop = start + period
+        yield Pass(run, first, identity, start, min(stop, total), stop <= total, number + 1)
+
+
+def _exact_cycle(ids: np.ndarray, batch: int) -> int | None:
+    shifts = np.flatnonzero(ids[: len(ids) * 2 // 3] == ids[0])[1:_SHIFTS_TRIED].tolist()
+    return next((n for n in shifts if n > batch and np.array_equal(ids[n:], ids[:-n])), None)
 
 
 def _period(
@@ -100,15 +162,14 @@ def _period(
 ) -> int | None:
     """The length of a pass. A stream may drop each pass's last, partial batch."""
     ids, batch = np.concatenate([identity.of(epoch) for epoch in run]), int(run[0].sizes.max())
-    known = size is not None
+    is_known = size is not None
     if size is None:
-        if identity.blind:
+        if not identity.is_known:
             return None
-        for shift in np.flatnonzero(ids[: len(ids) * 2 // 3] == ids[0])[1:20].tolist():
-            if shift > batch and np.array_equal(ids[shift:], ids[:-shift]):
-                return shift
+        if cycle := _exact_cycle(ids, batch):
+            return cycle
         size = distinct(ids)
-        if not identity.telling or len(ids) < size * 1.2:
+        if not identity.is_unique or len(ids) < size * _LEAST_REREAD:
             return None
 
     def repeats(period: int) -> int:
@@ -116,47 +177,7 @@ def _period(
         return sum(len(part := ids[at : at + period]) - distinct(part) for at in starts)
 
     best = min((size, size - size % batch or size), key=repeats)
-    blurred = recording.structure.once and any(
+    mixes_passes = recording.structure.once and any(
         "duplicate-samples" in suspect.codes for suspect in recording.structure.suspects
     )
-    return best if known or blurred or not repeats(best) else None
-
-
-def passes(
-    recording: Recording, identity: Identity, size: int | None, stated: bool
-) -> list[Window]:
-    structure = recording.structure
-    repeated = structure.passes > 1 and (not stated or size != structure.size)
-    if recording.steps_per_epoch is None and not repeated:
-        return epochs_as_windows(recording, identity)
-    if repeated and stated and recording.steps_per_epoch is None:
-        if size is None or size % structure.passes:
-            return epochs_as_windows(recording, identity)
-        size //= structure.passes
-    runs: list[tuple[int, list[Epoch]]] = []
-    for number, epoch in enumerate(recording.epochs, 1):
-        if epoch.fresh or not runs:
-            runs.append((number, []))
-        runs[-1][1].append(epoch)
-    windows: list[Window] = []
-    for first, run in runs:
-        if not (total := sum(epoch.samples for epoch in run)):
-            continue
-        one_pass = run[-1].complete and structure.passes == 1 and structure.finite
-        period = None if one_pass else _period(recording, identity, run, size)
-        if period is None and not one_pass:
-            for number, epoch in enumerate(run, first):
-                windows.append(Window([epoch], number, identity, 0, epoch.samples, False))
-            continue
-        period = period or total
-        aligned = all(epoch.samples == min(period, total) for epoch in run)
-        for index, start in enumerate(range(0, min(total, _MOST_PASSES * period), period)):
-            whole = start + period <= total
-            if aligned:
-                windows.append(
-                    Window([run[index]], first + index, identity, 0, run[0].samples, whole)
-                )
-            else:
-                stop = min(start + period, total)
-                windows.append(Window(run, first, identity, start, stop, whole, len(windows) + 1))
-    return [window for window in windows if len(window)]
+    return best if is_known or mixes_passes or not repeats(best) else None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from pipeline_checks.checks.subject import Results, Subject
-from pipeline_checks.display import listing
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.core.display import listing
 from pipeline_checks.recording.data import Place
 
 
@@ -29,7 +29,7 @@ def parse_devices(device: object) -> list[tuple[str, str | None]]:
 
 
 def placement(
-    subject: Subject, wanted: Sequence[tuple[str, str | None]], replicas: bool
+    observed: Observed, wanted: Sequence[tuple[str, str | None]], replicas: bool
 ) -> Results:
     def fits(devices: str) -> bool:
         found = parse_devices(devices.split(","))
@@ -39,7 +39,7 @@ def placement(
             for (kind, index), goal in zip(found, goals)
         )
 
-    leaves = subject.recording.leaves.values()
+    leaves = observed.recording.leaves.values()
     placed = [(leaf.name, *seen) for leaf in leaves for seen in leaf.devices.items()]
     # Strings and Python numbers are on the host, and nobody expects them elsewhere.
     placed = placed or [("the batch, which holds no array,", "cpu:0", Place(1, 1))]
@@ -47,7 +47,7 @@ def placement(
         goal = ",".join(kind if index is None else f"{kind}:{index}" for kind, index in wanted)
         first = min(place for *_, place in wrong)
         offenders = listing(f"{name} is on {device} at {place}" for name, device, place in wrong)
-        yield subject.finding(
+        yield observed.finding(
             "wrong-device",
             f"not everything is on {goal}: {offenders}.",
             "move the batches to the device as the pipeline's last stage.",

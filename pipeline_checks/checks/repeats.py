@@ -2,152 +2,252 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
+from pipeline_checks.adapters.fingerprint import scramble
 from pipeline_checks.checks import offenders
-from pipeline_checks.checks.passes import Window
-from pipeline_checks.checks.subject import KEY, Subject, suspect_for
+from pipeline_checks.checks.identity import Kind
+from pipeline_checks.checks.observed import KEY, Observed, Result, suspect_for
+from pipeline_checks.checks.passes import Pass
 from pipeline_checks.checks.tally import Tally, among, batch_signatures, distinct, signature, tally
-from pipeline_checks.display import count
-from pipeline_checks.findings import Finding, Unchecked
-from pipeline_checks.recording.fingerprint import scramble
-from pipeline_checks.recording.layout import is_label
+from pipeline_checks.core.display import count
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding, Unchecked
+from pipeline_checks.recording.inputs import stored_fingerprints
 
-_COLLAPSED = 0.1
-_FEW_TWINS = 0.1
+_COLLAPSED = 0.1  # drawing with replacement still reaches 63% of the samples
+_FEW_IDENTICAL = 0.1  # scraped data sets hold a few percent of identical rows
+_TOP_UP = 0.1  # of the batches; a slice that overlaps the next puts a repeat into every batch
+_FEWEST_TO_COMPARE = 20
+_FEWEST_COPIED = 30  # so many rows do not all come an even number of times by chance
+_STILL_IDENTICAL = 0.6  # the share of identical rows that a dropped batch leaves together
 
 
-def blindness(subject: Subject) -> Unchecked | None:
-    if subject.identity.blind and not subject.structure.once:
-        reason = "every sample is new in each epoch, so repeats cannot be seen."
-        return Unchecked("duplicate-samples", reason, KEY)
+def unless_followed(observed: Observed) -> Unchecked | None:
+    if observed.identity.is_known or observed.structure.once:
+        return None
+    reason = "every sample is new in each epoch, so repeats cannot be seen."
+    return observed.unchecked("duplicate-samples", reason, KEY)
+
+
+def is_collapsed(observed: Observed, each: Pass, counts: Tally) -> bool:
+    """Whether a few samples are drawn at random over and over. Plain copies come equally often."""
+    few = counts.distinct <= _COLLAPSED * min(len(each), observed.size or len(each))
+    return (
+        few
+        and observed.identity.is_unique
+        and counts.most != counts.copies
+        and not repeats_batches(each)
+    )
+
+
+def one_input(observed: Observed) -> Finding | None:
+    """Preprocessing can erase all that tells samples apart, as an empty vocabulary does."""
+    first, leaves = observed.passes[0], observed.recording.per_sample
+    varied = [leaf for leaf in leaves if np.ptp(first.hashes(leaf.path))]
+    if len(first) < _FEWEST_TO_COMPARE or not 0 < len(varied) < len(leaves):
+        return None
+    if not all(leaf.path in observed.label_paths and leaf.scalar for leaf in varied):
+        return None
+    message = f"has the same inputs in all {len(first):,} samples; only their labels differ."
+    fix = "check the stages that decode, tokenise or scale them."
+    return observed.within(first, 0, "collapsed-sampler", message, fix, Symptom.ERASED_INPUTS)
+
+
+def top_up(observed: Observed) -> Finding | None:
+    """A sampler that groups samples may fill each group's last batch with repeats."""
+    if not (observed.training and observed.is_traced) or observed.recording.loop == "keras":
+        return None
+    if suspect_for(observed.structure, "duplicate-samples") or observed.structure.pads_shards:
+        return None
+    tallies = [(each, tally(each.ids)) for each in observed.passes]
+    if not all(_are_in_few_batches(each, counts) for each, counts in tallies):
+        return None
+    for each, counts in tallies:
+        if counts.repeated.count and (observed.size or 0) <= len(each) + _TOP_UP * len(each):
+            message = f"fills up some batches with {count(counts.repeated.count, 'repeat')}."
+            message += offenders.repeated(observed, each, counts)
+            fix = "leave such batches short, unless every batch must be full."
+            found = observed.within(each, counts.repeated.last, "duplicate-samples", message, fix)
+            return dataclasses.replace(found, is_warning=True)
     return None
 
 
-def collapsed(subject: Subject, window: Window, counts: Tally) -> bool:
-    """Whether a few samples are drawn at random over and over. Plain copies come equally often."""
-    draws = min(len(window), subject.size or len(window))
-    few = subject.identity.telling and counts.distinct <= _COLLAPSED * draws
-    return few and counts.most != counts.copies and not same_batches(window)
+def _are_in_few_batches(each: Pass, counts: Tally) -> bool:
+    touched = np.unique(each.batches[counts.repeated.first])
+    few = len(touched) <= max(1, _TOP_UP * (each.batches[-1] + 1))
+    return few and counts.repeated.count < min(len(each) / 2, len(counts.repeated.first) + 1)
 
 
-def one_input(subject: Subject) -> Finding | None:
-    """Preprocessing can erase all that tells samples apart, as an empty vocabulary does."""
-    window, leaves = subject.windows[0], subject.recording.per_sample
-    varied = [
-        leaf for leaf in leaves if (window.hashes(leaf.path) != window.hashes(leaf.path)[0]).any()
-    ]
-    if len(window) < 20 or not 0 < len(varied) < len(leaves):
-        return None
-    if not all(is_label(leaf.path) and leaf.scalar for leaf in varied):
-        return None
-    message = f"has the same inputs in all {len(window):,} samples; only their labels differ."
-    fix = "check the stages that decode, tokenise or scale them."
-    return subject.within(window, 0, "collapsed-sampler", message, fix, "collapsed-sampler/inputs")
-
-
-def same_batches(window: Window) -> bool:
+def repeats_batches(each: Pass) -> bool:
     """Whether whole batches of several different samples come again, as they do not by chance."""
-    sizes = np.bincount(window.batches) if window.number else window.run[0].sizes
+    sizes = np.bincount(each.batches) if each.number else each.run[0].sizes
     sizes = sizes[sizes > 0]
-    signatures = batch_signatures(window.ids, sizes)[sizes >= 4]
-    return (
-        distinct(signatures) < len(signatures)
-        and distinct(window.ids[: sizes[0]]) >= 0.9 * sizes[0]
-    )
+    signatures = batch_signatures(each.ids, sizes)[sizes >= 4]
+    is_varied = distinct(each.ids[: sizes[0]]) >= 0.9 * sizes[0]
+    return distinct(signatures) < len(signatures) and bool(is_varied)
 
 
-def verdict(
-    subject: Subject, window: Window, windows: list[Window], counts: Tally
-) -> Finding | Unchecked | None:
-    identity, structure = subject.identity, subject.structure
-    if identity.blind:
-        return blindness(subject)
-    if not subject.strict and _are_views(subject, window, counts):
+def verdict(observed: Observed, each: Pass, passes: list[Pass], counts: Tally) -> Result | None:
+    """What the repeated ids of one pass mean."""
+    identity = observed.identity
+    if not identity.is_known:
+        return unless_followed(observed)
+    if not observed.asserting and _are_views(observed, each, counts):
         return None
-    if not subject.size and (blanks := _blank_tail(subject, window)):
+    if not observed.size and (blanks := _blank_tail(observed, each)):
         message = f"ends in {blanks:,} blank samples that fill up its last batch."
         fix = "cut the last batch to its real length."
-        return subject.within(window, len(window) - 1, "extra-samples", message, fix)
-    open_question = Unchecked(
-        "duplicate-samples",
-        f"{count(counts.repeated.count, 'sample')} of {window.name} equal an earlier one, which "
-        "may be how the data is.",
-        f"size=, source= or {KEY}" if not subject.size else f"source= or {KEY}",
-    )
-    if not window.whole and not subject.size:  # this stretch may span more than one pass
-        stuck = identity.telling and counts.distinct <= subject.batch_size < len(window) / 4
-        return offenders.duplicates(subject, window, counts) if stuck else open_question
-    if not subject.recording.keyed and _source_has_as_many_twins(subject, window, counts):
+        return observed.within(each, len(each) - 1, "extra-samples", message, fix)
+    if not each.is_complete and not observed.size:
+        return _in_a_stretch(observed, each, counts)
+    if identity.is_exact:
+        return _duplicated(observed, each, counts)
+    if _stored_rows_are_as_alike(each, counts):
         return None
-    others = [each for each in windows if each is not window and len(each) == len(window)]
-    steady = all(signature(other.ids) == signature(window.ids) for other in others)
-    copied = counts.copies > 1 and (
-        identity.whole or bool(suspect_for(structure, "duplicate-samples/copies"))
+    others = [other for other in passes if other is not each and len(other) == len(each)]
+    changed = next((o for o in others if signature(o.ids) != signature(each.ids)), None)
+    judge = _of_unique_content if identity.is_unique else _of_simple_content
+    return judge(observed, each, counts, changed)
+
+
+def _duplicated(observed: Observed, each: Pass, counts: Tally) -> Finding:
+    found = offenders.collapsed if is_collapsed(observed, each, counts) else offenders.duplicates
+    return found(observed, each, counts)
+
+
+def _open_question(observed: Observed, each: Pass, counts: Tally) -> Unchecked:
+    reason = (
+        f"{count(counts.repeated.count, 'sample')} of {each.name} equal an earlier one, which "
+        "may be how the data is."
     )
-    exact = subject.size == len(window)
-    if not identity.telling:
-        doubled = copied and counts.distinct > 30 and not subject.size
-        if doubled or (subject.strict and exact and not steady and not structure.random):
-            return offenders.duplicates(subject, window, counts)
-        return None if structure.once or (subject.strict and steady) else open_question
-    few = collapsed(subject, window, counts)
-    if subject.recording.keyed or (
-        (few or same_batches(window)) and (identity.whole or not steady)
-    ):
-        return offenders.duplicates(subject, window, counts, collapsed=few)
+    sizes = [] if observed.size else ["size="]
+    return observed.unchecked("duplicate-samples", reason, *sizes, "source=", KEY)
+
+
+def _in_a_stretch(observed: Observed, each: Pass, counts: Tally) -> Result:
+    """A stretch of a stream of unknown size may span more than one pass."""
+    stuck = counts.distinct <= observed.batch_size < len(each) / 4
+    if stuck and observed.identity.is_unique:
+        return offenders.duplicates(observed, each, counts)
+    if observed.identity.is_exact:
+        reason = f"samples come again in {each.name}, which may span two passes over the data."
+        return observed.unchecked("duplicate-samples", reason, "size=")
+    return _open_question(observed, each, counts)
+
+
+def _are_whole_copies(observed: Observed, counts: Tally) -> bool:
+    suspected = suspect_for(observed.structure, Symptom.WHOLE_COPIES)
+    by_all_content = observed.identity.is_all_content or not observed.identity.paths
+    return counts.copies > 1 and (by_all_content or bool(suspected))
+
+
+def _of_simple_content(
+    observed: Observed, each: Pass, counts: Tally, changed: Pass | None
+) -> Result | None:
+    """Different samples may well be equal. `changed` is a pass that holds other samples."""
+    structure, asserting = observed.structure, observed.asserting
+    doubled = _are_whole_copies(observed, counts) and counts.distinct > _FEWEST_COPIED
+    redrawn = asserting and observed.size == len(each) and changed and not structure.random
+    if (doubled and not observed.size) or redrawn:
+        return offenders.duplicates(observed, each, counts)
+    if structure.once or (asserting and not changed):
+        return None
+    return _open_question(observed, each, counts)
+
+
+def _of_unique_content(
+    observed: Observed, each: Pass, counts: Tally, changed: Pass | None
+) -> Result | None:
+    """Equal samples are one sample, but the stored data may hold it twice."""
+    structure, is_all = observed.structure, observed.identity.is_all_content
+    stuck = is_collapsed(observed, each, counts) or repeats_batches(each)
+    if stuck and (is_all or changed):
+        return _duplicated(observed, each, counts)
     if structure.once and not suspect_for(structure, "duplicate-samples"):
-        # Stored data often holds a few twins; but numbers at the source have shown theirs.
-        shown = subject.strict and subject.own_source is not None and subject.own_source.numeric
-        if not identity.whole or (counts.repeated.count <= _FEW_TWINS * len(window) and not shown):
+        few = counts.repeated.count <= _FEW_IDENTICAL * len(each)
+        if not is_all or (few and not (observed.asserting and _starts_from_numbers(each))):
             return None
-    elif not steady and _redrawn(subject, window, others[0], counts, exact):
-        return offenders.duplicates(subject, window, counts)
-    wraps = counts.repeated.first[0] + counts.repeated.count == len(window) and not subject.size
-    if subject.strict or copied or (wraps and counts.repeated.count > 1 and not subject.training):
-        return offenders.duplicates(subject, window, counts, sure=False)
-    return open_question
+    elif changed and _are_redrawn(observed, each, changed, counts):
+        return offenders.duplicates(observed, each, counts)
+    at_the_end = counts.repeated.first[0] + counts.repeated.count == len(each)
+    wraps = at_the_end and counts.repeated.count > 1 and not (observed.size or observed.training)
+    if observed.asserting or _are_whole_copies(observed, counts) or wraps:
+        return offenders.duplicates(observed, each, counts, sure=False)
+    return _open_question(observed, each, counts)
 
 
-def _redrawn(subject: Subject, window: Window, other: Window, counts: Tally, exact: bool) -> bool:
-    """Twins in the data are the same in every pass; repeats that come from drawing are not."""
-    if not exact and counts.repeated.count <= subject.batch_size // 4:
-        return False  # a dropped batch may part a few twins
-    twice = np.unique(window.ids[counts.repeated.first])
+def _are_redrawn(observed: Observed, each: Pass, other: Pass, counts: Tally) -> bool:
+    """Identical rows are the same in every pass; repeats that come from drawing are not."""
+    size, repeated = observed.size, counts.repeated.count
+    if size != len(each) and repeated <= observed.batch_size // 4:
+        return False
+    # Each sample that a pass drops can part one pair of identical rows.
+    dropped = observed.batch_size - 1 if size is None else size - len(each)
+    full = each.run[0].sizes.min() == each.run[0].sizes.max()
+    twice = np.unique(each.ids[counts.repeated.first])
     values, times = np.unique(other.ids[among(other.ids, twice)], return_counts=True)
-    blanked = _blank(subject, window)[counts.repeated.first].all()  # by augmentation
-    return bool(np.isin(twice, values[times > 1]).mean() < 0.6 and not blanked)
+    parted = int((~np.isin(twice, values[times > 1])).sum())
+    share = dropped / (len(each) + dropped) if full else 0.0
+    expected = len(twice) * (1 - (1 - share) ** 2)
+    if parted <= expected + 6 * np.sqrt(expected) or parted <= (1 - _STILL_IDENTICAL) * len(twice):
+        return False
+    return not _blank(observed, each)[counts.repeated.first].all()  # augmentation may blank some
 
 
-def _source_has_as_many_twins(subject: Subject, window: Window, counts: Tally) -> bool:
+def _stored(each: Pass) -> np.ndarray | None:
+    if any(stored_fingerprints(epoch) is None for epoch in each.run):
+        return None
+    return each.column(stored_fingerprints)  # type: ignore[arg-type]
+
+
+def _stored_rows_are_as_alike(each: Pass, counts: Tally) -> bool:
     """Maps change the rows, but not which of them are alike."""
-    if (source := subject.own_source) is None:
+    traced = all(epoch.rows is not None for epoch in each.run)
+    stored = _stored(each) if traced else None
+    return stored is not None and distinct(stored) <= counts.distinct
+
+
+def _starts_from_numbers(each: Pass) -> bool:
+    """Stored arrays have shown their identical rows. Any further ones are made by a mistake."""
+    origin = each.run[0].origin
+    if origin is None or not all(store.columns and not store.guessed for store in origin.stores):
         return False
-    lost = tally(source.own_fingerprints()).distinct - counts.distinct
-    return lost <= source.size - len(window)
+    columns = (column for store in origin.stores for column in store.columns.values())
+    return all(np.asarray(column(np.array([0]))).dtype.kind in "biuf" for column in columns)
 
 
-def _are_views(subject: Subject, window: Window, counts: Tally) -> bool:
-    """Contrastive training puts differently augmented views of a sample into one batch."""
-    if subject.identity.whole or not window.run[0].columns or counts.copies < 2:
+def _are_views(observed: Observed, each: Pass, counts: Tally) -> bool:
+    """Contrastive training and repeated augmentation deliver several views of a sample together."""
+    if observed.identity.is_all_content or not each.run[0].columns:
         return False
-    per_batch = distinct(scramble(window.ids) + window.batches.astype(np.uint64))
-    return per_batch == counts.distinct < distinct(window.content)
+    if distinct(each.content) <= counts.distinct:
+        return False
+    runs = int(np.count_nonzero(each.ids[1:] != each.ids[:-1])) + 1
+    if observed.identity.kind == Kind.TRACED and runs == counts.distinct <= (len(each) + 1) / 2:
+        return True
+    per_batch = distinct(scramble(each.ids) + each.batches.astype(np.uint64))
+    return counts.copies > 1 and per_batch == counts.distinct
 
 
-def _blank(subject: Subject, window: Window) -> np.ndarray:
-    wide = [leaf for leaf in subject.recording.per_sample if leaf.numeric and not leaf.scalar]
-    blank = np.full(len(window), bool(wide))
+def _blank(observed: Observed, each: Pass) -> np.ndarray:
+    wide = [leaf for leaf in observed.recording.per_sample if leaf.numeric and not leaf.scalar]
+    blank = np.full(len(each), bool(wide))
     for leaf in wide:
-        changes = window.changes(leaf.path)
+        changes = each.changes(leaf.path)
         blank &= changes == 1 if len(changes) else False
     return blank
 
 
-def _blank_tail(subject: Subject, window: Window) -> int:
+def _blank_tail(observed: Observed, each: Pass) -> int:
     """The number of blank samples that end the last batch, if there are none elsewhere."""
-    if len(subject.recording.per_sample) > 2:  # a mask or a weight may mark them
+    if len(observed.recording.per_sample) > 2:  # a mask or a weight may mark them
         return 0
-    blank = _blank(subject, window)
+    blank = _blank(observed, each)
     number = int(blank.sum())
-    return number if 1 < number < subject.batch_size and blank[-number:].all() else 0
+    is_tail = 1 < number < observed.batch_size and blank[-number:].all()
+    # Rows that are blank in the data end a shuffled epoch by chance, but not every epoch.
+    in_every_pass = all(_blank(observed, other)[-2:].all() for other in observed.passes)
+    return number if is_tail and in_every_pass else 0

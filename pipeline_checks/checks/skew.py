@@ -2,159 +2,104 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline_checks.checks import chance
-from pipeline_checks.checks.subject import Results, Subject
+from pipeline_checks.checks import scales
+from pipeline_checks.checks.labels import repeats_follow_labels
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.checks.scales import Difference
 from pipeline_checks.checks.tally import among, signature
-from pipeline_checks.display import listing
-from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.core.display import listing
+from pipeline_checks.core.findings import Finding, Unchecked, finding_of
 from pipeline_checks.recording.data import Leaf
-from pipeline_checks.recording.layout import is_label
 
-_MOST_SAMPLES = 4096
-_FEWEST_SAMPLES = 4
+_SAMPLES_COMPARED = 2000
+_UNCHANGED = 0.7  # with fewer of its samples coming again, a leaf is augmented
+_MOST_FEATURES = 256  # a longer vector is more likely a waveform, whose length may differ
+_MOST_CHANNELS = 4
 
 
-def skew(a: Subject, b: Subject, names: tuple[str, str]) -> Results:
+def skew(a: Observed, b: Observed, names: tuple[str, str]) -> Results:
     ours, theirs = ({leaf.path: leaf for leaf in s.recording.per_sample} for s in (a, b))
-    problems = []
-    if a.strict:
-        problems += [
-            f"{leaf.name} is only in {names[0]}" for p, leaf in ours.items() if p not in theirs
-        ]
-        problems += [
-            f"{leaf.name} is only in {names[1]}" for p, leaf in theirs.items() if p not in ours
-        ]
-    for path in (shared := [path for path in ours if path in theirs]):
-        for what, here, there in _differences(a, b, ours[path], theirs[path]):
-            problems.append(
-                f"{ours[path].name}{what} {here} in {names[0]} but {there} in {names[1]}"
-            )
-            break
+    shared = [path for path in ours if path in theirs]
+    problems = list(_only_in_one(ours, theirs, names)) if a.asserting else []
+    found = [
+        (ours[p], d) for p in shared if (d := next(_differences(a, b, ours[p], theirs[p]), None))
+    ]
+    problems += [
+        f"{leaf.name}{each.what} {each.here} in {names[0]} but {each.there} in {names[1]}"
+        for leaf, each in found
+    ]
+    # One column may well differ, such as the year when the split is by time.
+    columns = sum(leaf.scalar and leaf.real for leaf in a.inputs)
+    unsure = all(each.is_one_column for _, each in found) and len(found) <= max(columns / 2, 1)
     if problems:
-        fix = "send both through one preprocessing function, with the training data's statistics."
-        yield Finding("skew", f"{listing(problems)}.", fix)
+        yield finding_of("skew", f"{listing(problems)}.", is_warning=unsure and not a.asserting)
     elif not shared:
         yield Unchecked("skew", "the two have no leaf in common.", "pipelines of one structure")
-    elif min(s.recording.epochs[0].samples for s in (a, b)) < _FEWEST_SAMPLES and not a.strict:
+    elif not a.asserting and min(s.recording.epochs[0].samples for s in (a, b)) < scales.FEWEST:
         yield Unchecked("skew", "there are too few samples to compare their scale.", "more data")
 
 
-def drift(subject: Subject) -> Results:
+def _only_in_one(ours: dict, theirs: dict, names: tuple[str, str]) -> Iterator[str]:
+    for name, here, there in ((names[0], ours, theirs), (names[1], theirs, ours)):
+        yield from (f"{leaf.name} is only in {name}" for p, leaf in here.items() if p not in there)
+
+
+def drift(observed: Observed) -> Results:
     """A transform that writes into the stored data is applied once more with each epoch."""
-    first, last = subject.recording.epochs[0], subject.recording.epochs[-1]
-    if first is last or not last.fresh or signature(first.content) == signature(last.content):
+    epochs = observed.recording.epochs
+    first, last = epochs[0], epochs[-1]
+    if not last.fresh or signature(first.content) == signature(last.content):
         return
-    later = dataclasses.replace(
-        subject, recording=dataclasses.replace(subject.recording, epochs=[last])
-    )
-    for leaf in subject.recording.per_sample:
-        for what, here, there in (
-            _scales(subject, later, leaf, leaf) if leaf.real and not leaf.scalar else ()
-        ):
-            number = len(subject.recording.epochs)
-            message = f"{leaf.name}{what} {here} in epoch 1 but {there} in epoch {number}."
-            yield Finding(
-                "skew", message, "copy each sample before changing it in place.", epoch=number
+    for leaf in observed.recording.per_sample:
+        if not leaf.real or leaf.scalar or not is_augmented(observed, leaf):
+            continue
+        if each := scales.difference(leaf, first.kept, leaf, last.kept, augmented=True):
+            message = (
+                f"{leaf.name}{each.what} {each.here} in epoch 1 but {each.there} in "
+                f"epoch {len(epochs)}."
             )
+            fix = "copy each sample before changing it in place."
+            yield Finding("skew", message, fix, epoch=len(epochs))
             return
 
 
-def _augmented(subject: Subject, leaf: Leaf) -> bool:
-    first, *later = (epoch.of([leaf.path]) for epoch in subject.recording.epochs[:2])
-    new = bool(later) and len(later[0]) > 0 and among(later[0][:2000], first).mean() < 0.7
-    return new or (subject.augmented and not is_label(leaf.path))
+def is_augmented(observed: Observed, leaf: Leaf) -> bool:
+    first, *later = (epoch.of([leaf.path]) for epoch in observed.recording.epochs[:2])
+    if later and len(later[0]) and among(later[0][:_SAMPLES_COMPARED], first).mean() < _UNCHANGED:
+        return True
+    return observed.hints.augmented and leaf.path not in observed.label_paths
 
 
-def _differences(
-    a: Subject, b: Subject, ours: Leaf, theirs: Leaf
-) -> Iterator[tuple[str, str, str]]:
-    label = is_label(ours.path)
-    if label and not a.strict and ours.real and (_augmented(a, ours) or not ours.scalar):
+def _differences(a: Observed, b: Observed, ours: Leaf, theirs: Leaf) -> Iterator[Difference]:
+    is_label, augmented = ours.path in a.label_paths, is_augmented(a, ours)
+    if is_label and not a.asserting and ours.real and (augmented or not ours.scalar):
         return  # mixup and label smoothing make training's labels soft
-    if _shapes_differ(ours, theirs, a.strict):
-        yield " has samples of shape", str(ours.shape), str(theirs.shape)
-    kinds = [dtype.rstrip("0123456789") for dtype in (ours.dtype, theirs.dtype)]
-    if ours.dtype != theirs.dtype and (a.strict or (kinds[0] != kinds[1] and not label)):
-        yield " is", ours.dtype, theirs.dtype
-    if (ours.real and theirs.real) or (
-        ours.dtype == theirs.dtype == "uint8" and not ours.scalar and not label
-    ):
-        yield from _scales(a, b, ours, theirs)
+    if _shapes_differ(ours, theirs, a.asserting):
+        yield Difference(" has samples of shape", str(ours.shape), str(theirs.shape))
+    kinds = {dtype.rstrip("0123456789") for dtype in (ours.dtype, theirs.dtype)}
+    if ours.dtype != theirs.dtype and (a.asserting or (len(kinds) > 1 and not is_label)):
+        yield Difference(" is", ours.dtype, theirs.dtype)
+    pixels = ours.dtype == theirs.dtype == "uint8" and not ours.scalar and not is_label
+    if pixels or (ours.real and theirs.real):
+        here, there = (each.recording.epochs[0].kept for each in (a, b))
+        augmented = augmented or is_augmented(b, theirs)
+        if found := scales.difference(ours, here, theirs, there, augmented):
+            rebalanced = a.structure.resampled or repeats_follow_labels(a)
+            yield from [] if rebalanced and not found.is_vast else [found]
 
 
-def _shapes_differ(ours: Leaf, theirs: Leaf, strict: bool) -> bool:
+def _shapes_differ(ours: Leaf, theirs: Leaf, exactly: bool) -> bool:
     if len(ours.shape) != len(theirs.shape):
         return True
     differing = [(m, n) for m, n in zip(ours.shape, theirs.shape) if m and n and m != n]
-    if strict or not differing:
+    if exactly or not differing:
         return bool(differing)
     # Crops and sequences may be of another length in evaluation; features and channels may not.
     if len(ours.shape) == 1:
-        return ours.real and min(differing[0]) < 256
-    return any(min(pair) <= 4 for pair in differing) or sorted(map(str, ours.shape)) == sorted(
-        map(str, theirs.shape)
-    )
-
-
-def _values(subject: Subject, leaf: Leaf) -> np.ndarray:
-    probes = subject.recording.epochs[0].columns[leaf.path].probes
-    values = probes[:: max(1, len(probes) // _MOST_SAMPLES)].astype(np.float64)
-    padding = (values == 0) & (None in leaf.shape)
-    return np.where(np.isfinite(values) & ~padding, values, np.nan)
-
-
-def _drifts(values: np.ndarray) -> bool:
-    """Windows of a time series follow each other, and a later stretch may lie elsewhere."""
-    means = np.nan_to_num(values).mean(1)
-    return len(means) > 8 and means.std() > 0 and np.diff(means).var() < 0.3 * means.var()
-
-
-def _centre_and_spread(values: np.ndarray) -> tuple[float, float]:
-    low, centre, high = np.quantile(values, [0.05, 0.5, 0.95])
-    return float(centre), float(high - low) / 3.29 or float(values.std())
-
-
-def _scales(a: Subject, b: Subject, ours: Leaf, theirs: Leaf) -> Iterator[tuple[str, str, str]]:
-    here, there = _values(a, ours), _values(b, theirs)
-    augmented = _augmented(a, ours) or _augmented(b, theirs)
-    table = (
-        len(ours.shape) == 1 and ours.shape == theirs.shape == (here.shape[1],) and not ours.scalar
-    )
-    parts = [(f"[:, {i}]", slice(i, i + 1)) for i in range(here.shape[1] * table)]
-    for name, columns in [*parts, ("", slice(None))]:
-        x, y = (v[:, columns][~np.isnan(v[:, columns]).all(1)] for v in (here, there))
-        if min(len(x), len(y)) < _FEWEST_SAMPLES:
-            continue
-        (m, s), (n, t) = (_centre_and_spread(v[~np.isnan(v)]) for v in (x, y))
-        shift = abs(m - n) / max(s, t, 1e-30)
-        ratio = max(s, t) / min(s, t) if min(s, t) else 1.0
-        if _drifts(x) or _drifts(y):
-            large = ratio > 30 or shift > 10
-        elif name or ours.scalar:
-            large = ratio > 5 or shift > 2.5
-        elif augmented:
-            # Blur and interpolation narrow the values more than noise widens them.
-            large = ratio > (3 if s > t else 5) or shift > 1.5 or (ratio > 1.7 and shift > 0.7)
-        else:
-            large = ratio > 1.8 or shift > 1
-        if large and _beyond_chance(x, y):
-            yield f"{name} is about", f"{m:.3g} ± {s:.3g}", f"{n:.3g} ± {t:.3g}"
-
-
-def _beyond_chance(x: np.ndarray, y: np.ndarray) -> bool:
-    """A rank test of the samples' level and spread; a sample counts once, however large."""
-    from scipy.stats import mannwhitneyu
-
-    centre = np.nanmedian(np.concatenate([x.ravel(), y.ravel()]))
-    method = "exact" if max(len(x), len(y)) <= 64 else "asymptotic"
-    views = (lambda v: np.nanmean(v, 1), lambda v: np.nanmean(np.abs(v - centre), 1))
-    least = min(mannwhitneyu(view(x), view(y), method=method).pvalue for view in views)
-    # Few samples are never that unlikely, but chance does not put their values 20 times apart.
-    sizes = [np.sqrt(np.nanmean(v**2)) for v in (x, y)]
-    worlds_apart = min(x.size, y.size) >= 64 and max(sizes) > 20 * min(sizes) > 0 and least < 0.03
-    return bool(least < np.exp(-chance.CONVINCING) or worlds_apart)
+        return ours.real and min(differing[0]) < _MOST_FEATURES
+    transposed = sorted(map(str, ours.shape)) == sorted(map(str, theirs.shape))
+    return transposed or bool(np.min(differing) <= _MOST_CHANNELS)

@@ -8,19 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.checks.subject import Results, Subject
-from pipeline_checks.display import listing
-from pipeline_checks.findings import Finding
-from pipeline_checks.loaders import fields_of
+from pipeline_checks.adapters import fields_of
+from pipeline_checks.adapters.fingerprint import refuse_deep
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.core.display import listing
+from pipeline_checks.core.findings import Finding
 from pipeline_checks.recording.data import Leaf, Place
-from pipeline_checks.recording.layout import Path, name_of, refuse_deep
+from pipeline_checks.recording.layout import Path, name_of
 
 
 @dataclass(frozen=True)
 class Spec:
     """One leaf of a batch. What is left out is not checked.
 
-    `shape` includes the batch axis, with None for any length. `range` is `(lowest, highest)`.
+    Attributes:
+        shape: The lengths of its axes, the batch axis among them, with None for any length.
+        dtype: A name such as "float32" or "str", or a dtype of any framework.
+        range: The lowest and the highest value that it may hold.
+
+    >>> pc.assert_batch_spec([np.zeros((4, 28, 28))], pc.Spec((None, 28, 28), "float64", (0, 1)))
     """
 
     __module__ = "pipeline_checks"
@@ -83,7 +89,7 @@ def _mismatches(leaf: Leaf, spec: Spec, batched: bool) -> Iterator[tuple[Place, 
             turned = len(shape) == len(wanted) and all(
                 w in (None, n) for n, w in zip(shape[::-1], wanted)
             )
-            yield place, f"has shape {shape}, not {wanted}{' (it is transposed)' * turned}"
+            yield place, f"has shape {shape}, not {wanted}{' (it is transposed)' if turned else ''}"
             break
     for dtype, place in leaf.dtypes.items() if spec.dtype is not None else ():
         if dtype != _dtype_name(spec.dtype):
@@ -97,15 +103,14 @@ def _mismatches(leaf: Leaf, spec: Spec, batched: bool) -> Iterator[tuple[Place, 
             if leaf.real and leaf.dtype != "bfloat16"
             else spec.range
         )
-        for value, place in [leaf.low] * bool(leaf.low[0] < low) + [leaf.high] * bool(
-            leaf.high[0] > high
-        ):
-            yield place, f"reaches {value:g}, outside {spec.range[0]:g} to {spec.range[1]:g}"
+        for value, place in dict.fromkeys((leaf.low, leaf.high)):
+            if not low <= value <= high:
+                yield place, f"reaches {value:g}, outside {spec.range[0]:g} to {spec.range[1]:g}"
 
 
-def matches(subject: Subject, specs: dict[Path, Spec]) -> Results:
-    recording = subject.recording
-    yield from (oddity for oddity in recording.oddities if oddity.code == "bad-shape")
+def matches(observed: Observed, specs: dict[Path, Spec]) -> Results:
+    recording = observed.recording
+    yield from (fault for fault in recording.batch_faults if fault.code == "bad-shape")
     problems = [
         (Place(1, 1), f"{name_of(p)} is missing") for p in specs if p not in recording.leaves
     ]

@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from pipeline_checks import arguments, events
-from pipeline_checks.display import one_line
-from pipeline_checks.findings import public
+from pipeline_checks.core import arguments, events
+from pipeline_checks.core.display import one_line
+from pipeline_checks.core.findings import public
 from pipeline_checks.plugin import bridge, markers, stored
 from pipeline_checks.timing import comparing
 from pipeline_checks.timing.results import Comparison, Timing

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pipeline_checks import events
+from pipeline_checks.core import events
 from pipeline_checks.plugin import results, workers
 
 

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline_checks.display import Table
-from pipeline_checks.findings import Finding, PipelineAssertionError
+from pipeline_checks.core.display import Table
+from pipeline_checks.core.findings import Finding, PipelineAssertionError
 from pipeline_checks.timing.results import undecided
-from pipeline_checks.timing.sheet import Sheet, Shown
 from pipeline_checks.timing.statistics import Estimate
+from pipeline_checks.timing.tables import Measurement, Summary
 
 
 @dataclass(frozen=True, repr=False)
-class Changes(Shown):
+class Changes(Measurement):
     earlier: str
     """Ends the phrase "as fast as": `at main (1a2b3c4)`, `in saved.json`."""
     tolerance: float
@@ -64,11 +64,11 @@ class Changes(Shown):
         }
         return {"kind": "changes", "tolerance": self.tolerance, "variants": variants}
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         rows = [
             [name, *self.figures[name], f"{found.value:.2f}x", found.span(), self._verdict(found)]
             for name, found in self.estimates.items()
         ]
         header = ["variant", "then", "now", "speed-up", "interval", "verdict"]
         title = f"against the speed {self.earlier}, tolerance {self.tolerance * 100:g}%"
-        return Sheet(title, Table(header, rows))
+        return Summary(title, Table(header, rows))

@@ -13,10 +13,10 @@ from typing import Any
 
 import pytest
 
-from pipeline_checks.display import one_line
-from pipeline_checks.findings import Finding, PipelineAssertionError
+from pipeline_checks.core.display import one_line
+from pipeline_checks.core.findings import Finding, PipelineAssertionError
 from pipeline_checks.plugin.results import Results
-from pipeline_checks.report import examined
+from pipeline_checks.report import publishing
 from pipeline_checks.report.markdown import markdown
 from pipeline_checks.report.run import OUTCOMES, Entry, Run
 
@@ -37,8 +37,8 @@ class Reporter:
         self._paths = list(dict.fromkeys(paths)) if writes else []
         for path in self._paths:
             _try_writing(path)
-        before, examined.wanted = examined.wanted, any(map(_is_page, paths))
-        config.add_cleanup(lambda: setattr(examined, "wanted", before))
+        before, publishing.wanted = publishing.wanted, any(map(_is_page, paths))
+        config.add_cleanup(lambda: setattr(publishing, "wanted", before))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo) -> Generator[None, Any, Any]:

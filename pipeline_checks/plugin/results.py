@@ -12,8 +12,8 @@ from typing import Any
 
 import pytest
 
-from pipeline_checks import events
-from pipeline_checks.events import Record
+from pipeline_checks.core import events
+from pipeline_checks.core.events import Record
 
 
 def records_of(report: pytest.TestReport) -> list[Record]:
@@ -55,7 +55,7 @@ class Results:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self.by_test:
             return
-        from pipeline_checks.display import listing, one_line
+        from pipeline_checks.core.display import listing, one_line
 
         tables = not self._config.getoption("benchmark_quiet", False)
         shown = {
@@ -79,9 +79,11 @@ class Results:
 
 
 def _lines(record: Record, tables: bool) -> list[str]:
-    from pipeline_checks.display import Table
+    from pipeline_checks.core.display import Table
+    from pipeline_checks.core.findings import Finding
 
-    lines = []
+    warnings = map(Finding._from_record, record.get("warnings", ()))
+    lines = [line for warning in warnings for line in str(warning).split("\n")]
     if tables and "header" in record:
         lines = [record["title"], *Table(record["header"], record["rows"]).text().split("\n")]
     return [*lines, *record.get("notes", ())]

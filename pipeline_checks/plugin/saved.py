@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from pipeline_checks import events
-from pipeline_checks.display import count, listing, one_line
-from pipeline_checks.findings import Finding
+from pipeline_checks.core import events
+from pipeline_checks.core.display import count, listing, one_line
+from pipeline_checks.core.findings import Finding
 from pipeline_checks.plugin import results, stored
 from pipeline_checks.plugin.changes import Changes
 from pipeline_checks.timing.results import Comparison, slowdown_settled, undecided

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pipeline_checks import events
+from pipeline_checks.core import events
 from pipeline_checks.timing import host
 
 _ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -1,20 +1,24 @@
-"""What is left of the epochs once they are read: no batch, only fingerprints and summaries."""
+"""What is left of the epochs once they are read: ids, fingerprints and a few whole samples."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline_checks.display import count
-from pipeline_checks.findings import Finding
-from pipeline_checks.loaders.base import Structure
-from pipeline_checks.recording.fingerprint import combine
+from pipeline_checks.adapters.base import Structure
+from pipeline_checks.adapters.fingerprint import Rows, combine
+from pipeline_checks.adapters.origin import Origin
+from pipeline_checks.core.display import count
+from pipeline_checks.core.findings import Finding
 from pipeline_checks.recording.layout import Path, name_of
 from pipeline_checks.recording.padding import Padding
 
+FORMAT = 2
+"""Of a pickled recording. `formats.py` opens the earlier ones."""
 ALL_LEAVES: Path = ("<all>",)
 """The one column of a recording that is too long to keep one per leaf."""
 
@@ -34,10 +38,22 @@ class Column:
     """One leaf over one epoch, with a row per sample. Only the hashes are always kept."""
 
     hashes: np.ndarray
-    probes: np.ndarray = field(default_factory=lambda: np.empty((0, 1), np.float32))
-    """A few of each sample's values, from fixed places; for the first samples only."""
+    sketches: np.ndarray = field(default_factory=lambda: np.empty((0, 1), np.float32))
+    """For the first samples, a few sums over all their values with fixed random signs."""
     changes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint16))
     """How often neighbouring values differ: low for a blank or short sample."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Whole samples from one epoch, chosen at random. With ids, each epoch keeps the same ones."""
+
+    positions: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    """Where in the epoch each of them came, in rising order."""
+    values: dict[Path, Rows] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.positions)
 
 
 @dataclass
@@ -55,9 +71,8 @@ class Leaf:
     high: tuple[float, Place] | None = None
     non_finite: dict[str, tuple[int, Place]] = field(default_factory=dict)
     """For `NaN` and `inf`, how many samples have one."""
-    examples: np.ndarray | None = None
-    """Some values of the first samples."""
     padding: Padding | None = None
+    sparse: bool = False
     constant: bool = True
     """For a leaf with no batch axis: it is the same in every batch."""
 
@@ -98,6 +113,15 @@ class Epoch:
     """It began on a new iterator."""
     complete: bool
     """It reached the end of that iterator's pass."""
+    rows: np.ndarray | None = None
+    """The samples' traced ids."""
+    stored: np.ndarray | None = None
+    """Fingerprints of the samples as they were before the user's transforms."""
+    zipped: tuple[np.ndarray, ...] = ()
+    """The traced ids of what the samples were zipped with."""
+    origin: Origin | None = None
+    """What the traced ids refer to. It is not pickled."""
+    kept: Samples = field(default_factory=Samples)
 
     @property
     def steps(self) -> int:
@@ -111,13 +135,19 @@ class Epoch:
         """Each sample's fingerprint over some of its leaves."""
         return combine(self.columns[path].hashes for path in sorted(paths, key=repr))
 
+    def sample_name(self, position: int) -> str | None:
+        """The file or source row of the sample at `position`, if it was traced."""
+        if self.origin is None or self.rows is None or position >= len(self.rows):
+            return None
+        return self.origin.name(int(self.rows[position]))
+
     @functools.cached_property
     def content(self) -> np.ndarray:
         return self.of(list(self.columns)) if self.columns else np.empty(0, np.uint64)
 
     @property
     def ids(self) -> np.ndarray:
-        """Each sample's identity: its key if there is one, or else its content's fingerprint."""
+        """Each sample's key if there is one, or else its content's fingerprint."""
         return self.content if self.keys is None else self.keys
 
 
@@ -128,7 +158,17 @@ def step_of(sizes: np.ndarray, position: int) -> int:
 
 @dataclass(repr=False)
 class Recording:
-    """Some epochs of a pipeline. It can be pickled, and assertions take it for the pipeline."""
+    """Some epochs of a pipeline, from `record`. Assertions take it in place of the pipeline.
+
+    It can be pickled, and it holds up to 4 MiB of whole samples from each of three epochs.
+
+    Attributes:
+        epochs: Each has `steps`, `samples`, `sizes` (one per step) and `ids` (one per sample).
+
+    >>> recording = pc.record([np.arange(4), np.arange(4, 6)], epochs=1)
+    >>> recording, recording.epochs[0].sizes.tolist()
+    (<Recording of 1 epoch: 2 batches, 6 samples>, [4, 2])
+    """
 
     __module__ = "pipeline_checks"
 
@@ -142,12 +182,20 @@ class Recording:
     """The first thing that was wrong with its length, or that ended the reading."""
     cut: bool = False
     """Reading was given up before the last epoch's end, though nothing was wrong."""
-    oddities: list[Finding] = field(default_factory=list)
-    """What only shows while batches are at hand: changing structure, reused buffers."""
+    batch_faults: list[Finding] = field(default_factory=list)
+    """What only shows while the batches are at hand: changing structure, reused buffers."""
+    tracing_note: str = ""
+    """Why the samples have no traced ids, where this kind of pipeline can have them."""
+    same_stores: bool = True
+    """False if later epochs were built from other objects, whose rows may be other samples."""
 
     @property
     def keyed(self) -> bool:
         return bool(self.epochs) and self.epochs[0].keys is not None
+
+    @property
+    def traced(self) -> bool:
+        return bool(self.epochs) and self.epochs[0].rows is not None
 
     @property
     def per_sample(self) -> list[Leaf]:
@@ -160,12 +208,18 @@ class Recording:
         return f"<Recording of {count(len(self.epochs), 'epoch')}: {steps}, {samples}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "format": FORMAT}
+        from pipeline_checks.recording.inputs import stored_fingerprints
+
+        # Another process has no origin to ask, so what leakage needs of it is worked out here.
+        epochs = [
+            dataclasses.replace(epoch, stored=stored_fingerprints(epoch), origin=None)
+            for epoch in self.epochs
+        ]
+        return {**vars(self), "epochs": epochs, "format": FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.pop("format") > FORMAT:
+        from pipeline_checks.recording.formats import upgraded
+
+        if state["format"] > FORMAT:
             raise ValueError("This recording is from a later pipeline-checks; upgrade to open it.")
-        vars(self).update(state)
-
-
-FORMAT = 1
+        vars(self).update(upgraded(state))

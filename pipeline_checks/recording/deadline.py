@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
-from pipeline_checks.loaders.base import Feed, Loader
+from pipeline_checks.adapters.base import Adapter, Feed
 from pipeline_checks.recording.children import ChildErrors
 
 _T = TypeVar("_T")
@@ -61,17 +61,34 @@ def _release(release: Callable[[], object]) -> threading.Thread:
     return _start(quietly, "release")
 
 
-def closing(loader: Loader, iterator: Iterator[Any]) -> Callable[[], None]:
+def closing(adapter: Adapter, iterator: Iterator[Any]) -> Callable[[], None]:
     """Start `loader.close`, and give a function that waits for its end. Neither waits for ever."""
-    if not loader.native:
+    if not adapter.native:
         try:
             with Deadline(_CLOSING_SECONDS) as deadline:
-                deadline.call(loader.close, iterator)
+                deadline.call(adapter.close, iterator)
         except Stalled:
-            loader.kill_workers()
+            adapter.kill_workers()
         return lambda: None
-    thread = _release(lambda: loader.close(iterator))
+    thread = _release(lambda: adapter.close(iterator))
     return lambda: _wait_for(thread, _CLOSING_SECONDS)
+
+
+def _produce(feed: Feed, items: queue.Queue[Any], stop: threading.Event) -> None:
+    def put(item: Any, error: BaseException | None = None) -> bool:
+        while not stop.is_set():
+            with contextlib.suppress(queue.Full):
+                items.put((item, error), timeout=_POLL_SECONDS)
+                return True
+        return False
+
+    try:
+        all(map(put, feed))
+        put(_END)
+    except BaseException as error:
+        for each in filter(None, (error, error.__context__)):
+            traceback.clear_frames(each.__traceback__)  # they hold the iterator
+        put(_END, error)
 
 
 class Deadline:
@@ -143,23 +160,7 @@ class Deadline:
         items: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(1)
         stop = threading.Event()
 
-        def put(item: Any, error: BaseException | None = None) -> bool:
-            while not stop.is_set():
-                with contextlib.suppress(queue.Full):
-                    items.put((item, error), timeout=_POLL_SECONDS)
-                    return True
-            return False
-
-        def produce() -> None:
-            try:
-                all(map(put, feed))
-                put(_END)
-            except BaseException as error:
-                for each in filter(None, (error, error.__context__)):
-                    traceback.clear_frames(each.__traceback__)  # they hold the iterator
-                put(_END, error)
-
-        reader, item = _start(produce, "reader"), None
+        reader, item = _start(lambda: _produce(feed, items, stop), "reader"), None
         try:
             while True:
                 item, error = self._next(items, feed)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import numbers
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from pipeline_checks.loaders import fields_of, tensor_of
-from pipeline_checks.loaders.base import Structure, Tensor
+from pipeline_checks.adapters import fields_of, tensor_of
+from pipeline_checks.adapters.base import Structure, Tensor
+from pipeline_checks.adapters.fingerprint import refuse_deep
 
 Path = tuple[Any, ...]
-MAX_DEPTH = 32
-_SCALARS = (str, bytes, numbers.Number, np.generic, type(None))
-_MOST_FIELDS = 4  # a longer list of like arrays is sooner a list of samples than of fields
+_SCALARS = (str, bytes, os.PathLike, numbers.Number, np.number, np.bool_, np.datetime64, type(None))
+_MOST_FIELDS = 4  # a longer list of like arrays is more likely samples than fields
 _LABEL = re.compile(r"(^|_)(labels?|targets?|y|class|classes|category|cls)($|_)", re.IGNORECASE)
 
 
@@ -23,17 +24,9 @@ def name_of(path: Path, root: str = "batch") -> str:
     return root + "".join(f"[{part!r}]" for part in path)
 
 
-def is_label(path: Path) -> bool:
+def looks_like_label(path: Path) -> bool:
     """By its name, or by its place in an `(inputs, labels)` pair."""
     return path[:1] == (1,) or any(isinstance(p, str) and _LABEL.search(p) for p in path[-1:])
-
-
-def refuse_deep(depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(
-            f"A batch contains itself or is nested more than {MAX_DEPTH} levels deep; pass a "
-            "pipeline whose batches are plain nests of tuples, lists and dicts."
-        )
 
 
 def _is_sequence(node: Any) -> bool:
@@ -48,7 +41,7 @@ def _parts(node: Any) -> dict[Any, Any] | None:
     """A container's children."""
     if _is_sequence(node):
         return dict(enumerate(node))
-    if isinstance(node, _SCALARS) or type(node) is np.ndarray:
+    if isinstance(node, _SCALARS) or (type(node) is np.ndarray and node.dtype.names is None):
         return None
     if type(node).__name__ == "PackedSequence":
         return None
@@ -93,6 +86,17 @@ def _lengths(node: Any, depth: int = 0) -> Iterator[int]:
         yield found.shape[0] or 0
 
 
+def _is_pair(sample: Any) -> bool:
+    """Whether a list is `[x, y]`, and not a sequence of like values."""
+    return isinstance(sample, list) and len(sample) == 2 and not _alike(sample)
+
+
+def has_samples(batch: Any) -> bool:
+    """False for a batch of empty lists, which shows nothing of how later ones are laid out."""
+    leaves = output_leaves(batch).values()
+    return not leaves or not all(_is_sequence(leaf) and not leaf for leaf in leaves)
+
+
 def _constant(value: Any) -> Tensor:
     return Tensor((), "", lambda: value)
 
@@ -107,7 +111,9 @@ def _holds_graphs(batch: Any, size: int) -> bool:
         for key, part in (_parts(batch) or {}).items()
         if (found := tensor_of(part)) and len(found.shape) == 1
     }
-    if size < 2 or not any(is_label((k,)) and v.shape == (size,) for k, v in vectors.items()):
+    if size < 2 or not any(
+        looks_like_label((k,)) and v.shape == (size,) for k, v in vectors.items()
+    ):
         return False
     longer = (np.asarray(v.values()) for v in vectors.values() if (v.shape[0] or 0) > size)
     return any(
@@ -118,12 +124,54 @@ def _holds_graphs(batch: Any, size: int) -> bool:
     )
 
 
+def _is_time_first_beside_labels(batch: Any, size: int) -> bool:
+    """Whether `(time, size)` tokens come with `(size,)` labels, which then give the batch size."""
+    found = [(each, t.shape) for each in (_parts(batch) or {}).values() if (t := tensor_of(each))]
+    labels = (
+        shape == (size,) and "int" in str(getattr(each, "dtype", "")) for each, shape in found
+    )
+    return any(shape[1:2] == (size,) for _, shape in found) and any(labels)
+
+
+def _is_more_likely_samples(node: Any, fit_as_fields: float | None, path: Path) -> bool:
+    """For a short sequence that is as long as the batch, so that it could be either."""
+    if isinstance(node, tuple) and isinstance(node[0], list) and not _all_scalars(node[0]):
+        return False  # a few lists of arrays are a few fields
+    if fit_as_fields != 1:
+        return bool(path) or isinstance(node, list)
+    # Three RGB images, or two targets of two boxes each, fit as fields by coincidence.
+    return bool(path) and (_signature(node[0]) == 3 or isinstance(node[0], dict))
+
+
+def _time_first_size(batch: Any, declared: int | None) -> int | None:
+    """The batch size, if every leaf is `(time, batch, ...)`, as `pad_sequence` makes them."""
+    leaves = [tensor_of(leaf) for leaf in output_leaves(batch).values()]
+    shapes = [leaf.shape for leaf in leaves if leaf and leaf.shape]
+    if not shapes or None in leaves or min(map(len, shapes)) < 2:
+        return None
+    times, sizes = {shape[0] for shape in shapes}, {shape[1] for shape in shapes}
+    if len(sizes) > 1:
+        return None
+    (size,) = sizes
+    if declared:
+        return size if size == declared and times != sizes else None
+    if len(times) < 2 or size is None:
+        return None
+    values = (leaf.values() for leaf in leaves if leaf)
+    return size if all(isinstance(v, np.ndarray) and v.dtype.kind == "i" for v in values) else None
+
+
 class Layout:
     """Decided once, on the first batch, so that a short last batch is read like the others."""
 
     def __init__(
-        self, first: Any, structure: Structure | None = None, batched: bool | None = None
+        self,
+        first: Any,
+        structure: Structure | None = None,
+        batched: bool | None = None,
+        size: int | None = None,
     ) -> None:
+        """`size` is the number of samples in `first`, if the adapter knows it."""
         structure = structure or Structure()
         self._collated = structure.collated
         self._per_sample: set[Path] = set()
@@ -140,12 +188,14 @@ class Layout:
                 f"The pipeline gives a {type(first).__name__} with no batch axis; pass "
                 "batched=False if its elements are samples."
             )
-        size = max(lengths, key=lambda n: self._merit(first, n, structure.batch_size))
+        declared = size or structure.batch_size
+        size = _time_first_size(first, declared) or max(
+            lengths, key=lambda n: self._merit(first, n, declared)
+        )
         self._fit(first, size, (), self._per_sample)
         for path, leaf in self.leaves(first).items():
             shape = leaf.shape
             self.axes[path] = 0 if shape[:1] == (size,) else 1 if shape[1:2] == (size,) else None
-        self._anchor = next((path for path, axis in self.axes.items() if axis == 0), ())
 
     @staticmethod
     def _is_sample(first: Any) -> bool:
@@ -153,7 +203,7 @@ class Layout:
         if isinstance(first, list) and (len(first) != 2 or _all_scalars(first)):
             return False
         parts = _parts(first) or {}
-        labels = [item for key, item in parts.items() if is_label((key,))]
+        labels = [item for key, item in parts.items() if looks_like_label((key,))]
         single = [
             isinstance(item, numbers.Number | np.generic)
             or getattr(tensor_of(item), "shape", None) == ()
@@ -168,14 +218,7 @@ class Layout:
         fit = self._fit(first, size, (), per_sample) or 0.0
         at_root = () in per_sample
         many = at_root and len(first) > _MOST_FIELDS and not isinstance(first, tuple)
-        # (time, batch) tokens beside (batch,) labels: the labels are right.
-        sideways = False
-        if not at_root and (parts := _parts(first)):
-            found = [(each, t.shape) for each in parts.values() if (t := tensor_of(each))]
-            sideways = any(shape[1:2] == (size,) for _, shape in found) and any(
-                shape == (size,) and "int" in str(getattr(each, "dtype", ""))
-                for each, shape in found
-            )
+        sideways = not at_root and _is_time_first_beside_labels(first, size)
         known = (size == declared and fit > 0) or _holds_graphs(first, size)
         return known, round(fit, 6), many, -len(per_sample), sideways
 
@@ -191,26 +234,28 @@ class Layout:
         if sequence and _all_scalars(node):
             per_sample.add(path)
             return float(len(node) == size)
-        possible = sequence and not self._collated and len(node) == size and _alike(node)
-        if possible and len(node) > _MOST_FIELDS:
+        may_be_samples = sequence and not self._collated and len(node) == size and _alike(node)
+        if may_be_samples and len(node) > _MOST_FIELDS:
             per_sample.add(path)
             return 1.0
-        if possible and isinstance(node, tuple) and isinstance(node[0], list):
-            possible = _all_scalars(node[0])  # a few lists of arrays are a few fields
         inner: set[Path] = set()
-        fits = [self._fit(item, size, (*path, key), inner) for key, item in parts.items()]
-        known = [fit for fit in fits if fit is not None]
-        fit = sum(known) / len(known) if known else None
-        # A list of vectors within a batch is sooner its samples than its fields.
-        vectors = isinstance(node, list) and path and {_signature(item) for item in node} == {1}
-        fit = fit * 0.99 if fit and vectors and not self._collated else fit
-        # Three RGB images, or two targets of two boxes each, fit as fields by coincidence.
-        samples = possible and (_signature(node[0]) == 3 or isinstance(node[0], dict))
-        if possible and ((path and (fit != 1 or samples)) or (fit != 1 and isinstance(node, list))):
+        fit = self._fit_as_fields(node, parts, size, path, inner)
+        if may_be_samples and _is_more_likely_samples(node, fit, path):
             per_sample.add(path)
             return 1.0
         per_sample |= inner
         return fit
+
+    def _fit_as_fields(
+        self, node: Any, parts: dict[Any, Any], size: int, path: Path, per_sample: set[Path]
+    ) -> float | None:
+        fits = [self._fit(item, size, (*path, key), per_sample) for key, item in parts.items()]
+        known = [fit for fit in fits if fit is not None]
+        if not known:
+            return None
+        # A list of vectors within a batch is more often its samples than its fields.
+        vectors = isinstance(node, list) and path and {_signature(item) for item in node} == {1}
+        return sum(known) / len(known) * (0.99 if vectors and not self._collated else 1)
 
     def leaves(self, batch: Any) -> dict[Path, Tensor]:
         """Every leaf. A sample's leaves are given a batch axis."""
@@ -234,7 +279,7 @@ class Layout:
         """Samples that are all dicts, or all pairs, become one leaf per field."""
         refuse_deep(len(path))
         first = samples[0] if samples else None
-        pair = not path and isinstance(first, tuple)
+        pair = not path and (isinstance(first, tuple) or _is_pair(first))
         if (pair or not _is_sequence(first)) and (keys := _parts(first)):
             rows = [_parts(sample) or {} for sample in samples]
             if all(row.keys() == keys.keys() for row in rows):
@@ -260,10 +305,21 @@ class Layout:
     def count(self, leaves: dict[Path, Tensor]) -> int:
         if not self.batched:
             return 1
-        for leaf in (leaves.get(self._anchor), *leaves.values()):
-            if leaf is not None and leaf.shape:
-                return leaf.shape[0] or 0
-        return 0
+        for axis in (0, 1):
+            for path, leaf in leaves.items():
+                if self.axes.get(path) == axis and len(leaf.shape) > axis:
+                    return leaf.shape[axis] or 0
+        return next((leaf.shape[0] or 0 for leaf in leaves.values() if leaf.shape), 0)
+
+    def turn(self, leaves: dict[Path, Tensor], size: int) -> list[Path]:
+        """Take for time-first the leaves that have `size` samples on their second axis only."""
+        turned = [
+            path
+            for path, leaf in leaves.items()
+            if self.axes.get(path) == 0 and leaf.shape[1:2] == (size,) and leaf.shape[0] != size
+        ]
+        self.axes.update(dict.fromkeys(turned, 1))
+        return turned
 
     def size(self, batch: Any) -> int:
         """The number of samples in `batch`."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline_checks.recording.fingerprint import Rows, fingerprints
+from pipeline_checks.adapters.fingerprint import Rows, fingerprints
 
 
 class Padding(NamedTuple):

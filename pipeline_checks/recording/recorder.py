@@ -1,248 +1,286 @@
-"""Takes batches as they come, and builds a recording's epochs and leaves from them."""
+"""Hands each batch to the observers that a plan needs, and makes a recording of what they keep."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from pipeline_checks.findings import Finding
-from pipeline_checks.loaders.base import Bundle, Structure
-from pipeline_checks.recording import padding
-from pipeline_checks.recording.columns import Buffer, ColumnBuilder
-from pipeline_checks.recording.data import ALL_LEAVES, Column, Epoch, Leaf, Place, step_of
-from pipeline_checks.recording.fingerprint import (
-    Rows,
-    combine,
-    fingerprints,
-    key_fingerprints,
+from pipeline_checks.adapters.base import Structure
+from pipeline_checks.adapters.fingerprint import Rows, combine, fingerprints, key_fingerprints
+from pipeline_checks.adapters.origin import Origin, Trace
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.recording.data import Column, Epoch, Leaf, Place, Recording, Samples
+from pipeline_checks.recording.information import Information
+from pipeline_checks.recording.layout import Layout, Path, has_samples
+from pipeline_checks.recording.observers.aliasing import Aliasing
+from pipeline_checks.recording.observers.base import (
+    Batch,
+    Buffer,
+    Chunk,
+    Observer,
+    bytes_of,
+    joined,
 )
-from pipeline_checks.recording.layout import Layout, Path
-from pipeline_checks.recording.padding import Padding
-from pipeline_checks.recording.survey import Survey
-from pipeline_checks.recording.values import summarise
-from pipeline_checks.recording.watchers import AliasWatcher
+from pipeline_checks.recording.observers.fingerprints import Fingerprints
+from pipeline_checks.recording.observers.ids import Ids
+from pipeline_checks.recording.observers.reservoir import MOST_SAMPLES, Reservoir
+from pipeline_checks.recording.observers.shapes import Shapes
+from pipeline_checks.recording.observers.statistics import Statistics
+from pipeline_checks.recording.plan import Plan
 
-Detail = Literal["count", "identity", "values", "ranges"]
-"""Sizes, shapes and devices; also what tells samples apart; also their values; also their range."""
-
-LONG_RECORDING = 1_000_000
-_GROUP_BYTES = 1 << 19
-_GROUP_SAMPLES = 8192
-
-
-def _joined(pieces: list[Rows]) -> list[Rows]:
-    """Neighbouring pieces of one shape and type as one array."""
-
-    def form(rows: Rows) -> Any:
-        return (rows.shape[1:], rows.dtype) if isinstance(rows, np.ndarray) else None
-
-    groups: list[Rows] = []
-    for dense, run in itertools.groupby(pieces, form):
-        parts = list(run)
-        if len(parts) == 1:
-            groups.append(parts[0])
-        else:
-            groups.append(np.concatenate(parts) if dense else [r for part in parts for r in part])
-    return groups
+_CHUNK_BYTES = 1 << 19  # a chunk of this size stays in the processor's cache
+_CHUNK_SAMPLES = 8192
+_SAMPLES_TO_JUDGE_UNIQUENESS = 512
+_BYTES_TO_JUDGE_UNIQUENESS = 1 << 21
+_RECENT_SAMPLES = 200_000
 
 
 class Recorder:
-    """Small batches are copied into a group and reduced together; large ones in place."""
+    """It does not drive the pipeline, so a loop of the user's can feed it as well as ours."""
 
-    def __init__(
-        self,
-        detail: Detail,
-        key: Callable[[Any], Any] | None,
-        batched: bool | None,
-        paddings: Mapping[Path, Padding | None],
-        optional_key: bool = False,
-    ) -> None:
-        self._optional_key = optional_key
-        self._detail, self._key, self._batched, self._paddings = detail, key, batched, paddings
-        self._valued = detail in ("values", "ranges")
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self.structure = Structure()
-        self.layout: Layout | None = None
-        self._survey = Survey({}, False)
-        self.steps = self.samples = self._total = 0
+        self.origin: Origin | None = None
+        self.tracing_note = ""
+        self.steps = self.samples = 0
+        """Both count within the present epoch."""
+        self._layout: Layout | None = None
+        self._shapes = Shapes({}, False)
+        self._observers: list[Observer] = []
+        self._ids: Ids | None = None
+        self._fingerprints: Fingerprints | None = None
+        self._statistics: Statistics | None = None
+        self._reservoir: Reservoir | None = None
         self._epochs: list[Epoch] = []
-        self._builders: dict[Path, ColumnBuilder] = {}
-        self._folded: list[Buffer] | None = None
-        self._aliases: AliasWatcher | None = None
-        self._waiting: dict[Path, list[Rows]] = {}
-        self._waiting_sizes: list[int] = []
-        self._waiting_bytes = self._waiting_samples = 0
-        self._left = False
+        self._faults: dict[str, Finding] = {}
+        self._waiting = _Waiting([])
+        self._first_chunk = True
 
     @property
-    def leaves(self) -> dict[Path, Leaf]:
-        return self._survey.leaves
+    def takes_bundles(self) -> bool:
+        """Whether several batches may come joined. The user's functions need them one by one."""
+        plan = self._plan
+        batched = self.structure.batched if plan.batched is None else plan.batched
+        return bool(batched) and plan.key is None and plan.visit is None
 
-    @property
-    def bundles_welcome(self) -> bool:
-        batched = self.structure.batched if self._batched is None else self._batched
-        return self._key is None and bool(batched)
+    def note(self, fault: Finding) -> None:
+        """Keep a fault that the loop has seen, and that does not end the reading."""
+        self._faults.setdefault(fault.code, fault)
 
     def begin_epoch(self) -> None:
         self.steps = self.samples = 0
-        self._sizes, self._keys = Buffer(np.uint32), Buffer(np.uint64)
-        self._reduced_steps = 0
-        if self._folded is not None:
-            self._folded.append(Buffer(np.uint64))
-        for builder in self._builders.values():
-            builder.begin_epoch()
+        self._sizes = Buffer(np.uint32)
+        for observer in self._observers:
+            observer.begin_epoch()
 
-    def _start(self, batch: Any, native: bool) -> Layout:
-        self.layout = Layout(batch, self.structure, self._batched)
-        if self._key is not None and self._optional_key:
-            try:
-                key_fingerprints(
-                    self._key, batch, self.layout.size(batch), bool(self.layout.batched)
-                )
-            except (LookupError, TypeError, ValueError, AttributeError):
-                self._key = None
-        self._survey = Survey(self.layout.axes, self._valued)
-        if self._valued or (self._detail == "identity" and self._key is None):
-            for path, leaf in self.leaves.items():
-                if leaf.axis is not None:
-                    builder = ColumnBuilder(leaf, self._valued, self._paddings.get(path))
-                    builder.settled |= self.structure.rigid
-                    for _ in range(len(self._epochs) + 1):
-                        builder.begin_epoch()
-                    self._builders[path], self._waiting[path] = builder, []
-        if self._valued and not native:
-            self._aliases = AliasWatcher(self.layout)
-        return self.layout
-
-    def add(self, item: Any, native: bool = False) -> None:
-        """Take a batch, or a bundle of them."""
-        batch = item.joined if isinstance(item, Bundle) else item
-        layout = self.layout or self._start(batch, native)
-        found = layout.leaves(batch)
-        size = layout.count(found)
-        sizes = item.sizes.tolist() if isinstance(item, Bundle) else [size]
-        if self._aliases and not self._epochs:
-            self._aliases.see(batch)
-        if self._key is not None and self._detail != "count":
-            self._keys.extend(key_fingerprints(self._key, batch, size, bool(layout.batched)))
+    def add(
+        self, raw: Any, trace: Trace | None, sizes: list[int] | None = None, owned: bool = False
+    ) -> None:
+        """Take a batch, or several of these `sizes`. If it is `owned`, nothing will refill it."""
         at = Place(len(self._epochs) + 1, self.steps + 1)
-        for path, rows in self._survey.see(found, sizes, at, self._builders).items():
-            self._waiting[path].append(rows)
-            self._waiting_bytes += _nbytes(rows)
-        self.steps, self.samples = self.steps + len(sizes), self.samples + size
-        self._waiting_sizes += sizes
-        self._waiting_samples += size
-        if self._waiting_bytes >= _GROUP_BYTES or self._waiting_samples >= _GROUP_SAMPLES:
-            self._reduce()
-        else:  # the pipeline may refill its buffers before the group is reduced
-            for pieces in self._waiting.values() if not native else ():
-                pieces[-1] = _copy(pieces[-1])
+        if self._layout is None and not has_samples(raw):
+            self._sizes.extend(np.zeros(1))
+            self.steps += 1
+            return
+        layout = self._layout or self._start(raw, trace, owned)
+        found = layout.leaves(raw)
+        if trace is not None and trace.rows is not None and self._first_chunk:
+            self._find_time_first_leaves(layout, found, len(trace.rows))
+        batch = Batch(raw, layout.count(found), trace, at)
+        sizes = sizes or [batch.size]
+        for observer in self._observers:
+            observer.see_batch(batch)
+        self._waiting.add(self._shapes.see(found, sizes, at, self._waiting.rows), sizes, trace)
+        self.steps, self.samples = self.steps + len(sizes), self.samples + batch.size
+        if self._waiting.is_full:
+            self._hand_over_chunk()
+        elif not owned:
+            self._waiting.copy_last()
+        if self._plan.visit:
+            self._plan.visit(raw, at)
 
-    def _drop_disguised_constants(self) -> None:
+    def _find_time_first_leaves(self, layout: Layout, found: dict[Path, Any], size: int) -> None:
+        """A first batch that is as long as it is wide does not show which axis is which."""
+        if self.steps and layout.batched:
+            for path in layout.turn(found, size):
+                self._shapes.leaves[path].axis = 1
+
+    def _start(self, raw: Any, trace: Trace | None, owned: bool) -> Layout:
+        plan, structure = self._plan, self.structure
+        traced = 0 if trace is None or trace.rows is None else len(trace.rows)
+        layout = self._layout = Layout(raw, structure, plan.batched, traced if traced > 1 else None)
+        self._shapes = Shapes(layout.axes, plan.keeps_values)
+        if plan.detail != "count":
+            key = self._fitting_key(raw, layout)
+            self._ids = Ids(key, bool(layout.batched))
+            enough = bool(key) or (bool(traced) and structure.unchanged and not plan.needs_content)
+            if plan.keeps_values or not enough:
+                self._observe_values()
+        aliasing = Aliasing(layout) if plan.keeps_values and not owned else None
+        observers = (self._ids, aliasing, self._fingerprints, self._statistics, self._reservoir)
+        self._observers = [observer for observer in observers if observer is not None]
+        for observer in self._observers * (len(self._epochs) + 1):
+            observer.begin_epoch()
+        return layout
+
+    def _fitting_key(self, raw: Any, layout: Layout) -> Any:
+        key = self._plan.key
+        if key is not None and self._plan.optional_key:
+            try:
+                key_fingerprints(key, raw, layout.size(raw), bool(layout.batched))
+            except (LookupError, TypeError, ValueError, AttributeError):
+                return None
+        return key
+
+    def _observe_values(self) -> None:
+        plan, structure = self._plan, self.structure
+        leaves = [leaf for leaf in self._shapes.leaves.values() if leaf.axis is not None]
+        self._waiting = _Waiting(leaves)
+        self._fingerprints = Fingerprints(
+            leaves, plan.paddings, structure.rigid, may_fold=not plan.keeps_values
+        )
+        expected = None if plan.seconds or plan.steps_per_epoch else structure.size
+        room = _SAMPLES_TO_JUDGE_UNIQUENESS, _BYTES_TO_JUDGE_UNIQUENESS
+        if plan.keeps_values:
+            self._statistics = Statistics(leaves, plan.detail == "ranges", not structure.unchanged)
+            room = MOST_SAMPLES, plan.sample_bytes
+        self._reservoir = Reservoir(*room, expected, epochs=plan.keeps_values)
+
+    def _hand_over_chunk(self) -> None:
+        waiting = self._waiting
+        if not waiting.sizes:
+            return
+        for path in waiting.constant_leaves() if self._first_chunk else ():
+            self._shapes.leaves[path].axis = None
+            self._shapes.faults.pop(path, None)
+            del waiting.rows[path]
+        self._first_chunk = False
+        first = Place(len(self._epochs) + 1, self.steps - len(waiting.sizes) + 1)
+        chunk = waiting.take(self.samples, first)
+        with np.errstate(all="ignore"):
+            for observer in self._observers:
+                observer.see_chunk(chunk)
+        self._sizes.extend(chunk.sizes)
+
+    def cycle_length(self, times: int) -> int | None:
+        """How many samples this epoch's latest go round, if they do so at least `times` times."""
+        self._hand_over_chunk()
+        if self._fingerprints is None or self._reservoir is None:
+            return None
+        columns = self._fingerprints.of(len(self._epochs)).values()
+        if not columns:
+            return None
+        recent = combine(hashes[-_RECENT_SAMPLES:].copy() for hashes in columns)
+        distinct, leaves = len(np.unique(recent)), list(self._shapes.leaves.values())
+        if not 0 < times * distinct <= len(recent):
+            return None
+        kept = self._reservoir.of(0) if self._epochs else self._reservoir.so_far()
+        return distinct if Information(kept).tells_apart(leaves, distinct) else None
+
+    def end_epoch(self, fresh: bool, complete: bool) -> None:
+        self._hand_over_chunk()
+        for observer in self._observers:
+            observer.end_epoch()
+        origin = self.origin if self._ids else None
+        self._epochs.append(Epoch(self._sizes.array(), {}, None, fresh, complete, origin=origin))
+
+    def _columns(self, number: int) -> dict[Path, Column]:
+        hashes = self._fingerprints.of(number) if self._fingerprints else {}
+        if self._statistics is None:
+            return {path: Column(values) for path, values in hashes.items()}
+        return {p: Column(values, *self._statistics.of(number, p)) for p, values in hashes.items()}
+
+    def _epoch(self, number: int) -> Epoch:
+        seen, ids = self._epochs[number], self._ids
+        if ids is None:
+            return seen
+        rows, zipped = ids.rows.of(number), [track.of(number) for track in ids.zipped]
+        complete = [each for each in zipped if each is not None]
+        return Epoch(
+            seen.sizes,
+            self._columns(number),
+            ids.keys.of(number),
+            seen.fresh,
+            seen.complete,
+            rows,
+            ids.stored.of(number),
+            tuple(complete) if len(complete) == len(zipped) else (),
+            seen.origin if rows is not None else None,
+            self._reservoir.of(number) if self._reservoir else Samples(),
+        )
+
+    def recording(self, loop: str) -> Recording:
+        """The epochs that have ended."""
+        faults = [*list(self._shapes.faults.values())[:1], *self._faults.values()]
+        faults += [fault for observer in self._observers for fault in observer.findings()]
+        origins = [epoch.origin for epoch in self._epochs if epoch.origin]
+        return Recording(
+            [self._epoch(number) for number in range(len(self._epochs))],
+            self._shapes.leaves,
+            self.structure,
+            loop,
+            self._plan.steps_per_epoch,
+            batched=self._layout is None or bool(self._layout.batched),
+            batch_faults=faults,
+            tracing_note=self.tracing_note or (self._ids.note if self._ids else ""),
+            same_stores=all(origins[0].has_owners_of(origin) for origin in origins[1:]),
+        )
+
+
+class _Waiting:
+    """The batches that have yet to be handed over as a chunk."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.rows: dict[Path, list[Rows]] = {leaf.path: [] for leaf in leaves}
+        self.sizes: list[int] = []
+        self._ids: list[np.ndarray] = []
+        self._bytes = self._samples = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= _CHUNK_BYTES or self._samples >= _CHUNK_SAMPLES
+
+    def add(self, rows: dict[Path, Rows], sizes: list[int], trace: Trace | None) -> None:
+        for path, values in rows.items():
+            self.rows[path].append(values)
+            self._bytes += bytes_of(values)
+        if trace is not None and trace.rows is not None:
+            self._ids.append(trace.rows.copy())
+        self.sizes += sizes
+        self._samples += sum(sizes)
+
+    def copy_last(self) -> None:
+        """The pipeline may refill its buffers before the chunk is handed over."""
+        for pieces in self.rows.values():
+            rows = pieces[-1]
+            if isinstance(rows, np.ndarray):
+                pieces[-1] = rows.copy()
+            else:
+                pieces[-1] = [row.copy() if isinstance(row, np.ndarray) else row for row in rows]
+
+    def constant_leaves(self) -> list[Path]:
         """Class weights can be as many as a batch has samples, but they never change."""
-        for path, pieces in list(self._waiting.items())[1:]:
+        constant = []
+        for path, pieces in list(self.rows.items())[1:]:
             first = pieces[0]
             if not isinstance(first, np.ndarray) or first.ndim != 1 or first.dtype.kind != "f":
                 continue
             whole = [piece for piece in pieces if isinstance(piece, np.ndarray)]
             same = len(whole) > 1 and all(np.array_equal(first, piece) for piece in whole)
-            lead = [fingerprints(rows).tobytes() for rows in next(iter(self._waiting.values()))[:2]]
-            if same and len(set(first.tolist())) > 1 and len(set(lead)) > 1:
-                self.leaves[path].axis = None
-                self._survey.oddities.pop(path, None)
-                del self._builders[path], self._waiting[path]
+            if same and len(set(first.tolist())) > 1:
+                inputs = next(iter(self.rows.values()))
+                if not np.array_equal(fingerprints(inputs[0]), fingerprints(inputs[1])):
+                    constant.append(path)
+        return constant
 
-    def _reduce(self) -> None:
-        if not self._waiting_sizes:
-            return
-        sizes = np.array(self._waiting_sizes)
-        if not self._total:
-            self._drop_disguised_constants()
-        groups = {path: _joined(pieces) for path, pieces in self._waiting.items()}
-        if not self._total and not self.structure.rigid:
-            self._left = any(map(padding.pads_on_the_left, groups.values()))
-        for path, builder in self._builders.items():
-            builder.look_for_padding(groups[path], self._left and len(builder.leaf.shape) == 1)
-            start = 0
-            for rows in groups[path] if self._folded is None else ():
-                builder.add(rows)
-                if self._valued:
-                    place_of = functools.partial(self._place, sizes, start)
-                    summarise(builder.leaf, rows, place_of, self._detail == "ranges")
-                start += len(rows)
-        if self._folded is not None:
-            self._folded[-1].extend(
-                combine(
-                    np.concatenate([self._builders[path].hash(rows) for rows in groups[path]])
-                    for path in sorted(groups, key=repr)
-                )
-            )
-        self._sizes.extend(sizes)
-        self._reduced_steps, self._total = self.steps, self._total + self._waiting_samples
-        self._waiting = {path: [] for path in self._waiting}
-        self._waiting_sizes, self._waiting_bytes, self._waiting_samples = [], 0, 0
-        if self._detail == "identity" and self._total > LONG_RECORDING and self._folded is None:
-            self._fold()
-
-    def _place(self, sizes: np.ndarray, start: int, row: int) -> Place:
-        """Of a row of the group that is being reduced."""
-        return Place(len(self._epochs) + 1, self._reduced_steps + step_of(sizes, start + row))
-
-    def _fold(self) -> None:
-        """From here on keep 8 bytes per sample, not 8 per leaf."""
-        if not self._builders:
-            return
-        self._folded = []
-        for builder in self._builders.values():
-            builder.settle()
-        for number in range(len(self._epochs) + 1):
-            self._folded.append(Buffer(np.uint64))
-            paths = sorted(self._builders, key=repr)
-            self._folded[-1].extend(combine(self._builders[p].column(number).hashes for p in paths))
-        for builder in self._builders.values():
-            builder.forget()
-
-    def _columns(self, epoch: int) -> dict[Path, Column]:
-        if self._folded is not None:
-            return {ALL_LEAVES: Column(self._folded[epoch].array())}
-        return {path: builder.column(epoch) for path, builder in self._builders.items()}
-
-    def recent(self, most: int) -> np.ndarray:
-        """The content of this epoch's latest samples."""
-        self._reduce()
-        columns = self._columns(len(self._epochs)).values()
-        return combine(c.hashes[-most:].copy() for c in columns) if columns else np.empty(0)
-
-    def end_epoch(self, fresh: bool, complete: bool) -> None:
-        self._reduce()
-        if self._aliases:
-            self._aliases.stop()
-        keys = self._keys.array() if self._key is not None and self._detail != "count" else None
-        self._epochs.append(Epoch(self._sizes.array(), {}, keys, fresh, complete))
-
-    def epochs(self) -> list[Epoch]:
-        return [
-            Epoch(epoch.sizes, self._columns(number), epoch.keys, epoch.fresh, epoch.complete)
-            for number, epoch in enumerate(self._epochs)
-        ]
-
-    def oddities(self) -> list[Finding]:
-        return [
-            *list(self._survey.oddities.values())[:1],
-            *(self._aliases.findings() if self._aliases else ()),
-        ]
-
-
-def _copy(rows: Rows) -> Rows:
-    if isinstance(rows, np.ndarray):
-        return rows.copy()
-    return [row.copy() if isinstance(row, np.ndarray) else row for row in rows]
-
-
-def _nbytes(rows: Rows) -> int:
-    if isinstance(rows, np.ndarray):
-        return rows.nbytes
-    return sum(len(r) if isinstance(r, str | bytes) else getattr(r, "nbytes", 64) for r in rows)
+    def take(self, end: int, first: Place) -> Chunk:
+        """`end` is the position in the epoch after the last sample."""
+        ids = np.concatenate(self._ids) if self._ids else None
+        rows = {path: joined(pieces) for path, pieces in self.rows.items()}
+        traced = ids if ids is not None and len(ids) == self._samples else None
+        chunk = Chunk(rows, np.array(self.sizes), end - self._samples, first, traced)
+        self.rows = {path: [] for path in self.rows}
+        self.sizes, self._ids, self._bytes, self._samples = [], [], 0, 0
+        return chunk

@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from pipeline_checks.loaders.base import Tensor
-from pipeline_checks.recording.columns import Buffer
-from pipeline_checks.recording.data import ALL_LEAVES, Leaf, Recording
-from pipeline_checks.recording.fingerprint import (
+from pipeline_checks.adapters.base import SparseRow
+from pipeline_checks.adapters.fingerprint import (
     Rows,
     as_rows,
     combine,
     fingerprints,
     key_fingerprints,
 )
+from pipeline_checks.recording.data import ALL_LEAVES, Leaf, Recording
 from pipeline_checks.recording.layout import Layout, Path, name_of
+from pipeline_checks.recording.observers.base import Buffer
 from pipeline_checks.recording.padding import unpadded
 
 _CHUNK_ROWS = 1 << 16
 _CHUNK_VALUES = 1 << 21
 
 
+def _densified(rows: Rows, leaf: Leaf) -> np.ndarray:
+    dense = np.zeros((len(rows), math.prod(n or 0 for n in leaf.shape)), rows[0].values.dtype)
+    for row, sparse in zip(dense, rows):
+        row[sparse.at] = sparse.values
+    return dense
+
+
 def _as_delivered(rows: Rows, leaf: Leaf) -> Rows:
     """Frameworks narrow floats and integers, and add or drop an axis of one, on their own."""
+    if len(rows) and isinstance(rows[0], SparseRow) and leaf.shape and None not in leaf.shape:
+        rows = rows if leaf.sparse else _densified(rows, leaf)
     if not isinstance(rows, np.ndarray):
         return [_as_delivered(r[None], leaf)[0] if isinstance(r, np.ndarray) else r for r in rows]
     if leaf.numeric and rows.dtype.name != leaf.dtype:
@@ -39,13 +49,14 @@ def _as_delivered(rows: Rows, leaf: Leaf) -> Rows:
     return rows
 
 
-def _cut(leaf: Tensor, part: slice) -> Tensor:
-    rows = leaf.values()[part]
-    return Tensor((len(rows), *leaf.shape[1:]), leaf.device, lambda: rows)
+def _last_name(path: Path) -> Any:
+    return path[-1] if path and isinstance(path[-1], str) else path
 
 
 class Source:
-    def __init__(self, arrays: Any, part: slice | None = None) -> None:
+    """What the user passed as `source=`."""
+
+    def __init__(self, arrays: Any) -> None:
         self._arrays = arrays
         if isinstance(arrays, range):
             self._arrays = np.arange(arrays.start, arrays.stop, arrays.step)
@@ -64,16 +75,17 @@ class Source:
                 f"source has {' and '.join(f'{n:,}' for n in lengths.values())} rows; pass arrays "
                 "that all have one row per sample."
             )
-        self._part, self._all = part or slice(None), self.size
-        if part is not None:
-            self.leaves = {path: _cut(leaf, part) for path, leaf in self.leaves.items()}
-            self.size = layout.count(self.leaves)
         self._known: dict[Any, np.ndarray] = {}
+        self._matched: tuple[object, dict[Path, Path]] | None = None
+
+    @functools.cached_property
+    def _values(self) -> dict[Path, Any]:
+        return {path: leaf.values() for path, leaf in self.leaves.items()}
 
     def _fits(self, path: Path, leaf: Leaf) -> bool:
-        rows = as_rows(self.leaves[path].values()[:1])
+        rows = as_rows(self._values[path][:1])
         if not isinstance(rows, np.ndarray):
-            return not leaf.numeric or isinstance(rows[0], np.ndarray)
+            return not leaf.numeric or isinstance(rows[0], np.ndarray | SparseRow)
         if None in leaf.shape or not leaf.numeric:
             return leaf.numeric and rows.ndim > 1
         padded = rows.ndim - 1 == len(leaf.shape) > 0
@@ -81,29 +93,34 @@ class Source:
 
     def match(self, recording: Recording) -> dict[Path, Path]:
         """The source's leaf for each delivered one that has one. Empty if they do not tally."""
+        if self._matched is None or self._matched[0] is not recording.leaves:
+            self._matched = recording.leaves, self._match(recording)
+        return self._matched[1]
+
+    def _match(self, recording: Recording) -> dict[Path, Path]:
+        """Leaves are paired by their whole path, then by their name, then in order."""
         delivered = [leaf for leaf in recording.leaves.values() if leaf.axis is not None]
         pairs: dict[Path, Path] = {}
-        tests: list[Callable[[Path, Path], bool]] = [
-            lambda a, b: a == b,
-            lambda a, b: a[-1:] == b[-1:] and any(isinstance(part, str) for part in a[-1:]),
-            lambda a, b: True,
-        ]
-        for alike in tests:
-            for path in self.leaves:
-                for leaf in delivered:
-                    free = leaf.path not in pairs and path not in pairs.values()
-                    if free and alike(path, leaf.path) and self._fits(path, leaf):
-                        pairs[leaf.path] = path
+        free = dict.fromkeys(self.leaves)
+        for group_of in (lambda path: path, _last_name, lambda _: None):
+            groups: dict[Any, list[Leaf]] = {}
+            for leaf in (leaf for leaf in delivered if leaf.path not in pairs):
+                groups.setdefault(group_of(leaf.path), []).append(leaf)
+            for path in list(free):
+                group = groups.get(group_of(path), [])
+                if found := next((leaf for leaf in group if self._fits(path, leaf)), None):
+                    pairs[found.path] = path
+                    group.remove(found)
+                    del free[path]
         return pairs if len(pairs) == min(len(delivered), len(self.leaves)) else {}
 
     def _chunks(self, leaves: dict[Path, Leaf]) -> Iterator[np.ndarray]:
-        values = {path: self.leaves[path].values() for path in leaves}
         widest = max(math.prod(n or 1 for n in self.leaves[path].shape[1:]) for path in leaves)
         step = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // widest))
         for start in range(0, self.size, step):
             hashes = []
             for path, leaf in leaves.items():
-                rows = _as_delivered(as_rows(values[path][start : start + step]), leaf)
+                rows = _as_delivered(as_rows(self._values[path][start : start + step]), leaf)
                 hashes.append(unpadded(rows, leaf.padding) if leaf.padding else fingerprints(rows))
             yield combine(hashes)
 
@@ -112,7 +129,7 @@ class Source:
         pairs = self.match(recording)
         if paths == [ALL_LEAVES]:
             paths = [leaf.path for leaf in recording.leaves.values() if leaf.axis is not None]
-        if not paths or not pairs.keys() >= set(paths):
+        if not paths or not all(path in pairs for path in paths):
             return None
         leaves = {pairs[path]: recording.leaves[path] for path in sorted(paths, key=repr)}
         recipe = tuple(
@@ -125,16 +142,6 @@ class Source:
             self._known[recipe] = buffer.array()
         return self._known[recipe]
 
-    @property
-    def numeric(self) -> bool:
-        """It holds the data, or indices into it, and not the names of files."""
-        firsts = (as_rows(leaf.values()[:1]) for leaf in self.leaves.values())
-        return all(isinstance(first, np.ndarray) for first in firsts)
-
-    def own_fingerprints(self) -> np.ndarray:
-        """Each row's fingerprint, whatever the pipeline makes of it."""
-        return combine(fingerprints(as_rows(leaf.values())) for leaf in self.leaves.values())
-
     def keys(self, key: Callable[[Any], Any]) -> np.ndarray | None:
         """Each row's id: `key` of the arrays, or the one array itself if it lists the ids."""
         if key not in self._known:
@@ -143,8 +150,7 @@ class Source:
                 self._known[key] = fingerprints(as_rows(only.values()))
             else:
                 try:
-                    ids = key_fingerprints(key, self._arrays, self._all, True)
-                    self._known[key] = ids[self._part]
+                    self._known[key] = key_fingerprints(key, self._arrays, self.size, True)
                 except (LookupError, TypeError, ValueError, AttributeError):
                     return None  # the pipeline adds the ids itself
         return self._known[key]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pipeline_checks.display import count, duration
-from pipeline_checks.events import Record
+from pipeline_checks.core.display import count, duration
+from pipeline_checks.core.events import Record
 
 _NO_ORDER = "A plot of the order needs a source or two epochs, and samples that can be told apart."
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pipeline_checks.display import as_html, one_line
-from pipeline_checks.findings import Finding
+from pipeline_checks.core.display import as_html, one_line
+from pipeline_checks.core.findings import Finding
 
-_RED, _GREY = "#cf222e", "#8c959f"
+_RED, _AMBER, _GREY = "#cf222e", "#bf8700", "#8c959f"
 _MONO = "font:0.9em/1.45 ui-monospace,SFMono-Regular,Menlo,Consolas,monospace"
 _CARD = "margin:10px 0;padding:4px 14px;background:#8881;overflow-wrap:anywhere"
 _LINE = "margin:8px 0"
@@ -15,10 +15,10 @@ _STAGE = f"{_MONO};display:inline-block;margin:2px 0;padding:2px 8px;border-radi
 
 
 def finding_html(finding: Finding, *, failing: bool = True) -> str:
-    """A finding that did not fail its test is grey."""
-    colour = _RED if failing else _GREY
+    """A warning is amber, and a finding that did not fail its test is grey."""
+    colour = _AMBER if finding.is_warning else _RED if failing else _GREY
     headline, _, details = finding.message.partition("\n")
-    parts = [f'<p style="{_LINE}"><b>{as_html(finding.code)}:</b> {as_html(headline)}</p>']
+    parts = [f'<p style="{_LINE}"><b>{as_html(finding.title)}:</b> {as_html(headline)}</p>']
     if details := details.strip("\n"):
         parts.append(f'<pre style="{_LINE};{_MONO};overflow-x:auto">{as_html(details)}</pre>')
     if finding.stages:

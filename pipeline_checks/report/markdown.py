@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from pipeline_checks.display import Table, as_markdown, count, plain
+from pipeline_checks.core.display import Table, as_markdown, count, plain
 from pipeline_checks.report.run import HANDLED, Entry, Run, heading
 
 _MOST_CHARACTERS = 60_000
@@ -36,17 +36,18 @@ def _section(test: Entry) -> Iterator[str]:
     yield from map(_verbatim, test.raised)
     if test.error:
         yield _verbatim(test.error)
+    yield from map(_verbatim, test.warnings)
     if handled := test.handled:
         yield f"{HANDLED}:"
         yield _bullets(str(finding).partition("\n")[0] for finding in handled)
     if test.unchecked:
         yield "Not checked:"
         yield _bullets(test.unchecked)
-    for sheet in test.sheets:
-        yield as_markdown(heading(sheet))
-        yield Table(sheet["header"], sheet["rows"]).markdown()
-        if sheet["notes"]:
-            yield _bullets(sheet["notes"])
+    for summary in test.summaries:
+        yield as_markdown(heading(summary))
+        yield Table(summary["header"], summary["rows"]).markdown()
+        if summary["notes"]:
+            yield _bullets(summary["notes"])
     if test.notes:
         yield _bullets(test.notes)
 

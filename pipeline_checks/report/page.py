@@ -6,8 +6,8 @@ import base64
 from collections.abc import Iterator
 from importlib import resources
 
-from pipeline_checks.display import Table, as_html, count, listing, one_line
-from pipeline_checks.events import Record
+from pipeline_checks.core.display import Table, as_html, count, listing, one_line
+from pipeline_checks.core.events import Record
 from pipeline_checks.report.captions import caption
 from pipeline_checks.report.cards import finding_html, unchecked_html
 from pipeline_checks.report.run import HANDLED, Entry, Run, heading
@@ -111,8 +111,9 @@ def _gist(test: Entry) -> str:
     rest = [
         "another error" if test.error else "",
         f"handled {handled}" if handled else "",
+        count(len(test.warnings), "warning") if test.warnings else "",
         f"{len(test.unchecked)} not checked" if test.unchecked else "",
-        *dict.fromkeys(sheet["kind"] for sheet in test.sheets),
+        *dict.fromkeys(summary["kind"] for summary in test.summaries),
     ]
     others = ", ".join(filter(None, rest))
     return f'<td><b>{as_html(raised)}</b></td><td class="muted">{as_html(others)}</td>'
@@ -123,6 +124,7 @@ def _section(test: Entry, plots: _Plots) -> Iterator[str]:
         yield finding_html(finding, failing=test.failed)
     if test.error:
         yield f'<pre class="why">{as_html(test.error)}</pre>'
+    yield from map(finding_html, test.warnings)
     if handled := test.handled:
         yield f"<h3>{HANDLED}</h3>"
         yield from (finding_html(finding, failing=False) for finding in handled)
@@ -132,11 +134,11 @@ def _section(test: Entry, plots: _Plots) -> Iterator[str]:
         where = sketch["where"] + (f", and {count(times - 1, 'other')} alike" if times > 1 else "")
         yield f"<h3>{as_html(sketch['call'] + name)} <small>{as_html(where)}</small></h3>"
         yield plots.figure(sketch)
-    for sheet in test.sheets:
-        yield f"<h3>{as_html(heading(sheet))}</h3>"
-        yield f'<div class="scroll">{Table(sheet["header"], sheet["rows"]).html()}</div>'
-        yield from (f"<p>{as_html(note)}</p>" for note in sheet["notes"])
-        yield plots.figure(sheet)
+    for summary in test.summaries:
+        yield f"<h3>{as_html(heading(summary))}</h3>"
+        yield f'<div class="scroll">{Table(summary["header"], summary["rows"]).html()}</div>'
+        yield from (f"<p>{as_html(note)}</p>" for note in summary["notes"])
+        yield plots.figure(summary)
     yield from (f"<p>{as_html(note)}</p>" for note in test.notes)
 
 

@@ -11,8 +11,8 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pipeline_checks.display import duration, one_line
-from pipeline_checks.events import Record
+from pipeline_checks.core.display import duration, one_line
+from pipeline_checks.core.events import Record
 
 _BLUE, _RED, _GREEN, _GREY, _INK = "#0969da", "#cf222e", "#1a7f37", "#8c959f", "#424a53"
 _PURPLE = "#8250df"

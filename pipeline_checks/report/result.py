@@ -2,38 +2,91 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline_checks.display import count, in_notebook
-from pipeline_checks.findings import Finding, Unchecked
+from pipeline_checks.core.display import as_html, count, in_notebook, listing, one_line
+from pipeline_checks.core.findings import Finding, Unchecked
 from pipeline_checks.report.cards import finding_html, unchecked_html
+
+if TYPE_CHECKING:
+    from pipeline_checks.checks.observed import Observed, Result
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What was found, root causes first, and what could not be decided."""
+    """What an audit found. Print it, or display it in a notebook.
+
+    Attributes:
+        findings: Faults that are proved, or that healthy data does not show by chance. Root causes
+            come first, and their consequences are left out.
+        unchecked: Questions that could not be decided, each with the argument that would.
+        warnings: Likely faults that some sound designs look the same as.
+        ignored: The findings and warnings whose codes were accepted.
+        notes: How the data was read, where that limits the checks.
+
+    >>> pc.audit(lambda: np.split(np.random.permutation(100), 10), size=100)
+    0 findings.
+    """
 
     __module__ = "pipeline_checks"
 
     findings: list[Finding]
     unchecked: list[Unchecked] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    ignored: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        results: Sequence[Result],
+        ignored: Collection[str],
+        pipelines: Sequence[tuple[str, Observed]],
+    ) -> Report:
+        found = [result for result in results if isinstance(result, Finding)]
+        heeded = [finding for finding in found if finding.code not in ignored]
+        notes = (
+            f"{'' if name == 'pipeline' else f'[{name}] '}samples were told apart by their "
+            f"content, because {observed.why_not_traced}."
+            for name, observed in pipelines
+            if observed.readable and observed.why_not_traced
+        )
+        return cls(
+            [finding for finding in heeded if not finding.is_warning],
+            [r for r in results if isinstance(r, Unchecked) and r.code not in ignored],
+            [finding for finding in heeded if finding.is_warning],
+            [finding for finding in found if finding.code in ignored],
+            list(notes),
+        )
+
+    def _headline(self) -> str:
+        warnings = f", {count(len(self.warnings), 'warning')}" if self.warnings else ""
+        return count(len(self.findings), "finding") + warnings
+
+    def _footnotes(self) -> list[str]:
+        codes = listing(dict.fromkeys(finding.code for finding in self.ignored))
+        return [*([f"Ignored: {codes}."] if codes else []), *(f"Note: {n}" for n in self.notes)]
 
     def __repr__(self) -> str:
-        parts = [f"{count(len(self.findings), 'finding')}.", *map(str, self.findings)]
+        parts = [f"{self._headline()}.", *map(str, [*self.findings, *self.warnings])]
         if self.unchecked:
             parts.append("\n".join(["Not checked:", *(f"  {each}" for each in self.unchecked)]))
-        return "\n\n".join(parts)
+        return "\n\n".join(filter(None, [*parts, "\n".join(map(one_line, self._footnotes()))]))
 
     def _repr_html_(self) -> str:
+        cards = "".join(map(finding_html, [*self.findings, *self.warnings]))
+        footnotes = "".join(f"<p>{as_html(line)}</p>" for line in self._footnotes())
         return in_notebook(
-            f"<p><b>{count(len(self.findings), 'finding')}</b></p>"
-            f"{''.join(map(finding_html, self.findings))}{unchecked_html(self.unchecked)}"
+            f"<p><b>{self._headline()}</b></p>{cards}{unchecked_html(self.unchecked)}{footnotes}"
         )
 
     def _record_(self) -> dict[str, Any]:
         return {
             "kind": "report",
             "findings": [finding._record_() for finding in self.findings],
+            "warnings": [finding._record_() for finding in self.warnings],
             "unchecked": [str(each) for each in self.unchecked],
+            "notes": self._footnotes(),
         }

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from pipeline_checks.events import Record
-from pipeline_checks.findings import Finding
+from pipeline_checks.core.events import Record
+from pipeline_checks.core.findings import Finding
 
 OUTCOMES = ("failed", "error", "xpassed", "xfailed", "passed", "skipped")
 """In the order of the report. A test has the first that any of its phases had."""
@@ -35,7 +35,14 @@ class Entry:
     @property
     def handled(self) -> list[Finding]:
         """The findings that did not end it."""
-        found = (each for record in self.of_kind("report") for each in record["findings"])
+        return self._not_raised("findings")
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return self._not_raised("warnings")
+
+    def _not_raised(self, kind: str) -> list[Finding]:
+        found = (each for record in self.of_kind("report") for each in record.get(kind, ()))
         unique = dict.fromkeys(map(Finding._from_record, found))
         return [finding for finding in unique if finding not in self.raised]
 
@@ -45,17 +52,19 @@ class Entry:
         return list(dict.fromkeys(items))
 
     @property
-    def sheets(self) -> list[Record]:
+    def summaries(self) -> list[Record]:
         """The measurements, each with a title, a table and notes."""
         return [record for record in self.records if "header" in record]
 
     @property
     def notes(self) -> list[str]:
-        return [note for record in self.of_kind("note") for note in record["notes"]]
+        records = (*self.of_kind("note"), *self.of_kind("report"))
+        return [note for record in records for note in record.get("notes", ())]
 
     @property
     def has_text(self) -> bool:
-        return bool(self.raised or self.handled or self.unchecked or self.sheets or self.notes)
+        findings = self.raised or self.handled or self.warnings
+        return bool(findings or self.unchecked or self.summaries or self.notes)
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,6 @@ class Run:
         return sorted(chosen, key=lambda test: OUTCOMES.index(test.outcome))
 
 
-def heading(sheet: Record) -> str:
+def heading(summary: Record) -> str:
     """`Comparison: 12 rounds on cpu, tolerance 5%`."""
-    return f"{sheet['kind'].capitalize()}: {sheet['title']}"
+    return f"{summary['kind'].capitalize()}: {summary['title']}"

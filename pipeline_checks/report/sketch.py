@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.adapters.fingerprint import numbers_of
 from pipeline_checks.checks.labels import label_leaves
-from pipeline_checks.checks.subject import Subject
+from pipeline_checks.checks.observed import Observed
 from pipeline_checks.recording.data import Leaf
 
 _PANELS = 4
@@ -18,13 +19,13 @@ _LABELLED = 200_000
 _AT_ONCE = 1 << 19
 
 
-def sketch(subject: Subject) -> dict[str, Any] | None:
+def sketch(observed: Observed) -> dict[str, Any] | None:
     """The order of the first epochs and the label mix of the first, if either is known."""
-    epochs = subject.recording.epochs
+    epochs = observed.recording.epochs
     # An assertion that only counts keeps no fingerprints.
-    if not epochs or not len(epochs[0].ids) or not subject.windows:
+    if not epochs or not (len(epochs[0].ids) or observed.recording.traced) or not observed.passes:
         return None
-    order, labels = _order(subject), _labels(subject)
+    order, labels = _order(observed), _labels(observed)
     return {"order": order, "labels": labels} if order or labels else None
 
 
@@ -35,17 +36,18 @@ def _some(length: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(length, most, replace=False, shuffle=False))
 
 
-def _order(subject: Subject) -> list[dict[str, Any]]:
+def _order(observed: Observed) -> list[dict[str, Any]]:
     """Against the source a weak shuffle shows, and against the first epoch a frozen one."""
-    if subject.identity.blind or not subject.identity.telling:
+    if not observed.identity.is_unique:
         return []
-    first, *later = subject.windows[:_PANELS]
+    first, *later = observed.passes[:_PANELS]
     panels = []
-    if (source := subject.source_ids) is not None:
-        for window in subject.windows[: _PANELS - 1]:
-            panels.append(_panel(window.name, subject.as_in_source(window), "source", source))
+    for each in observed.passes[: _PANELS - 1]:
+        if stored := observed.in_stored_order(each):
+            panels.append(_panel(each.name, stored[1], "source", stored[0]))
+    if panels:
         later = later[:1]
-    panels += [_panel(window.name, window.ids, first.name, first.ids) for window in later]
+    panels += [_panel(each.name, each.ids, first.name, first.ids) for each in later]
     return [panel for panel in panels if panel["x"]]
 
 
@@ -80,22 +82,22 @@ def _positions(ids: np.ndarray, delivered: np.ndarray, reference: np.ndarray) ->
     return np.where(reference[same_place] == ids, same_place, places[kind_of])
 
 
-def _labels(subject: Subject) -> dict[str, Any] | None:
-    window = subject.windows[0]
-    leaf = next(iter(label_leaves(subject.recording)), None)
+def _labels(observed: Observed) -> dict[str, Any] | None:
+    first = observed.passes[0]
+    leaf = next(iter(label_leaves(observed)), None)
     if leaf is None:
         return None
-    positions = _some(len(window), _LABELLED)
-    hashes = window.column(lambda epoch: epoch.columns[leaf.path].hashes)
+    positions = _some(len(first), _LABELLED)
+    hashes = first.column(lambda epoch: epoch.columns[leaf.path].hashes)
     classes, names = _classes(leaf, hashes[positions])
-    steps = window.batches[positions]
+    steps = first.batches[positions]
     total = int(steps[-1]) + 1
     width = -(-total // _BARS)
     counts = np.zeros((len(names), -(-total // width)), np.int64)
     np.add.at(counts, (classes, steps // width), 1)
     return {
         "leaf": leaf.name,
-        "window": window.name,
+        "window": first.name,
         "classes": names,
         "edges": [*range(0, total, width), total],
         "counts": counts.tolist(),
@@ -105,9 +107,7 @@ def _labels(subject: Subject) -> dict[str, Any] | None:
 def _classes(leaf: Leaf, hashes: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Each label's class from 0, and the classes' names. Many classes are merged in order."""
     if leaf.scalar and leaf.dtype.startswith(("int", "uint", "bool", "float")):
-        # A number's fingerprint is the number if it is whole, and otherwise its bits.
-        whole = hashes.view(np.int64)
-        numbers = np.where(np.abs(whole) < 2**53, whole, hashes.view(float)) if leaf.real else whole
+        numbers = numbers_of(hashes) if leaf.real else hashes.view(np.int64)
         values, classes = np.unique(numbers, return_inverse=True)
         name = "{:.3g}" if leaf.real else "{}"
     else:

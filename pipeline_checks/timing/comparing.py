@@ -6,9 +6,9 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeline_checks import arguments, events
-from pipeline_checks.display import count, listing
-from pipeline_checks.findings import Finding, PipelineAssertionError, public
+from pipeline_checks.core import arguments, events
+from pipeline_checks.core.display import count, listing
+from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.timing.passes import Step
 from pipeline_checks.timing.results import Comparison
 from pipeline_checks.timing.rounds import Race, measuring
@@ -34,9 +34,29 @@ def compare(
 ) -> Comparison:
     """Time named variants of a pipeline against `baseline`, which is the first by default.
 
-    A round is one pass of each variant, cut at `steps` batches, with `step` called on each batch.
-    Rounds go on until every verdict is in, or for `max_seconds`. Variants that deliver different
-    samples are refused unless `same_data` is false.
+    A round is one pass of each variant. Rounds go on until every verdict is in.
+
+    Args:
+        variants: The pipelines by name.
+        baseline: The name of the one that the others are held against.
+        step: A function that is called on each batch, or one for each variant's name.
+        steps: Cut each pass at this many batches.
+        same_data: Whether to refuse variants that deliver different samples.
+        key: A function from a batch to its samples' ids, for variants that augment.
+        tolerance: The share by which two times may differ and still count as the same.
+        max_seconds: The time after which no further round starts.
+
+    Returns:
+        A `Comparison`, with a verdict for each variant and assertions on them.
+
+    Raises:
+        PipelineAssertionError: With `different-data`, or the fault that ended a pass.
+
+    >>> import time
+    >>> def batches(pause):
+    ...     return lambda: (time.sleep(pause) or np.arange(i, i + 4) for i in range(0, 8, 4))
+    >>> comparison = pc.compare({"old": batches(0.02), "new": batches(0.001)})
+    >>> comparison.assert_faster("new")
     """
     comparison, _ = measure(
         variants, baseline, step=step, steps=steps, same_data=same_data, key=key, batched=batched,

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline_checks import arguments
-from pipeline_checks.display import count, listing, size
-from pipeline_checks.findings import Finding, PipelineAssertionError, public
-from pipeline_checks.loaders import call_factory
+from pipeline_checks.adapters import call_factory
+from pipeline_checks.core import arguments
+from pipeline_checks.core.display import count, listing, size
+from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
 
 _LARGE_CONSTANT_BYTES = 4096
 
@@ -27,11 +27,24 @@ class _Growth:
 
 @public
 def assert_no_graph_growth(run_epoch: Callable[..., object], *, epochs: int = 3) -> None:
-    """Epochs after the first add no ops to a TensorFlow graph, and trace or compile nothing.
+    """Assert that epochs after the first add no ops to a graph, and trace or compile nothing.
 
-    `run_epoch` runs one epoch, and gets its number if it takes an argument. This watches
-    TensorFlow graphs, `tf.function`, `jax.jit` and `torch.compile`. Building a `tf.data`
-    pipeline afresh in eager mode is not growth.
+    This watches TensorFlow graphs, `tf.function`, `jax.jit` and `torch.compile`. Building a
+    `tf.data` pipeline afresh in eager mode is not growth.
+
+    Args:
+        run_epoch: A function that runs one epoch. It gets the epoch's number if it takes one.
+        epochs: How many epochs to run, at least 2.
+
+    Raises:
+        PipelineAssertionError: With `graph-growth`, and what each epoch added.
+
+    >>> import tensorflow as tf
+    >>> double = tf.function(lambda x: 2 * x)
+    >>> pc.assert_no_graph_growth(lambda epoch: double(tf.constant(epoch)))
+    >>> pc.assert_no_graph_growth(lambda epoch: double(epoch))
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: graph-growth: ...
     """
     arguments.function("run_epoch", run_epoch, "runs one epoch")
     epochs = arguments.whole("epochs", epochs, least=2)

@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 import psutil
 
-from pipeline_checks import arguments
-from pipeline_checks.display import listing, size
-from pipeline_checks.findings import Finding, PipelineAssertionError, public
-from pipeline_checks.loaders import call_factory, is_factory, takes_epoch
+from pipeline_checks.adapters import call_factory, is_factory, takes_epoch
+from pipeline_checks.core import arguments
+from pipeline_checks.core.display import listing, size
+from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.recording import Plan, Recording, read
-from pipeline_checks.recording.reader import Reader, given_up
+from pipeline_checks.recording.ending import given_up
+from pipeline_checks.recording.loop import EpochLoop
 
 _SAMPLE_SECONDS = 0.01
 _GROWTH_BYTES = 2**20
@@ -39,14 +40,27 @@ def assert_memory_bounded(
     steps_per_epoch: int | None = None,
     timeout: float = 60,
 ) -> None:
-    """Reading takes at most `max_bytes` more memory, workers included, and none more each epoch.
+    """Assert that reading does not take more memory with each epoch, workers included.
 
     To count what building the pipeline takes, pass a function that builds it.
+
+    Args:
+        max_bytes: The most that reading may add to the memory in use, at its peak.
+        epochs: How many epochs to read, at least 3. More are read while memory grows.
+
+    Raises:
+        PipelineAssertionError: With `too-much-memory`, and the level after each epoch.
+
+    >>> pc.assert_memory_bounded(lambda: (np.ones(1000) for _ in range(10)), max_bytes=1e8)
+    >>> kept = []
+    >>> pc.assert_memory_bounded(lambda: kept.append(np.ones(1_000_000)) or kept[-1:])
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: too-much-memory: memory grows by ...
     """
     if max_bytes is not None:
         arguments.positive("max_bytes", max_bytes)
     epochs = arguments.whole("epochs", epochs, least=3)
-    plan = Plan(epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count")
+    plan = Plan(epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count", twin=False)
     levels: list[int] = []
     with (
         _Meter(max_bytes or math.inf) as meter,
@@ -68,7 +82,7 @@ def assert_memory_bounded(
     findings = []
     if max_bytes is not None and meter.peak > max_bytes:
         held, workers = meter.in_workers
-        share = f", {size(held)} of it in {workers} worker process{'es' * (workers > 1)}"
+        share = f", {size(held)} of it in {workers} worker process{'es' if workers > 1 else ''}"
         findings.append(
             Finding(
                 "too-much-memory",
@@ -93,14 +107,14 @@ def assert_memory_bounded(
 def _epochs(pipeline: Any, plan: Plan) -> Generator[Recording, None, None]:
     """Reads one more epoch each time. What a function built is let go before it is called again."""
     if not is_factory(pipeline):
-        with Reader(pipeline, plan) as reader:
+        with EpochLoop(pipeline, plan) as loop:
             while True:
-                reader.read_epoch()
-                yield reader.recording()
+                loop.read_epoch()
+                yield loop.recording()
     takes_epoch(pipeline)
     for number in itertools.count():
         build = functools.partial(call_factory, pipeline, number)
-        yield read(build, dataclasses.replace(plan, epochs=1))[0]
+        yield read(build, dataclasses.replace(plan, epochs=1))
 
 
 class _Meter:
@@ -159,7 +173,7 @@ class _Meter:
     def _own(self) -> int:
         # Linux counts mapped files as shared. The system can drop those pages at any time.
         memory = self._process.memory_info()
-        return memory.rss - getattr(memory, "shared", 0)
+        return memory.rss - getattr(memory, "shared", 0) + _shared_memory()
 
     def _children(self) -> dict[int, int]:
         """A fork's resident size includes all of its parent's, so only its own pages count."""
@@ -171,6 +185,19 @@ class _Meter:
                 except psutil.AccessDenied:
                     held[child.pid] = child.memory_info().rss
         return held
+
+
+def _shared_memory() -> int:
+    """Batches from workers arrive in shared memory, which is held even if it is never touched."""
+    if sys.platform != "linux":
+        return 0
+    total = 0
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            if b" /dev/shm/" in line:
+                start, end = line.split(maxsplit=1)[0].split(b"-")
+                total += int(end, 16) - int(start, 16)
+    return total
 
 
 def _private(process: psutil.Process) -> int:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from pipeline_checks.loaders import is_factory, loader_for, takes_epoch
-from pipeline_checks.loaders.base import Loader
-from pipeline_checks.loaders.devices import Destination
+from pipeline_checks.adapters.base import Adapter
+from pipeline_checks.adapters.devices import Destination
 from pipeline_checks.recording.deadline import closing
+from pipeline_checks.recording.supply import Supply
 
 Step = Callable[[Any], Any]
 Guard = Callable[..., Any]
@@ -51,16 +51,18 @@ class Loop:
     def __init__(
         self, pipeline: Any, step: Step | None, steps: int | None, destination: Destination
     ) -> None:
-        self._pipeline = pipeline
+        self._supply = Supply(pipeline)
         self._step = step
         self._steps = steps
         self._destination = destination
         self._epoch = 0
-        self._numbered = is_factory(pipeline) and takes_epoch(pipeline)
-        self.loader: Loader | None = None if is_factory(pipeline) else loader_for(pipeline)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self._supply.adapter
 
     def finish(self) -> bool:
-        return self.loader is not None and self.loader.finish()
+        return self._supply.finish()
 
     def bare(self) -> Pass:
         """A pass with no clock inside it."""
@@ -107,19 +109,16 @@ class Loop:
     def _timed(self, made: Pass, guard: Guard = operator.call) -> Iterator[Iterator[Any]]:
         """Opens an epoch, and adds to `made.seconds` all that a training loop would pay for it."""
         self._epoch += 1
-        if is_factory(self._pipeline):
-            arguments = [self._epoch] * self._numbered
+        if self._supply.factory:
             start = perf_counter()
-            built = guard(self._pipeline, *arguments)
+            built = guard(self._supply.build, self._epoch)
             made.seconds = perf_counter() - start
-            if self.loader is None or built is not self.loader.pipeline:
-                self.finish()
-                self.loader = loader_for(built, self._pipeline)
-        loader = self.loader
-        assert loader is not None
+            self._supply.adopt(built)
+        adapter = self.adapter
+        assert adapter is not None
         start = perf_counter()
-        guard(loader.begin_epoch)
-        iterator = guard(loader.open)
+        guard(adapter.begin_epoch)
+        iterator = guard(adapter.open)
         try:
             batches = iterator
             if self._steps is not None:
@@ -129,9 +128,9 @@ class Loop:
             opened = perf_counter()
             made.seconds += opened - start
             yield batches
-            guard(loader.end_epoch)
+            guard(adapter.end_epoch)
             self._destination.wait()
             made.seconds += perf_counter() - opened
         finally:
-            wait = closing(loader, iterator)
+            wait = closing(adapter, iterator)
             wait()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from pipeline_checks import arguments, events
-from pipeline_checks.findings import public
-from pipeline_checks.loaders import call_factory, is_factory
+from pipeline_checks.adapters import call_factory, is_factory
+from pipeline_checks.core import arguments, events
+from pipeline_checks.core.findings import public
 from pipeline_checks.timing.rounds import measuring
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.result import Profile
@@ -24,8 +24,18 @@ def profile(
 ) -> Profile:
     """What each stage of a `tf.data.Dataset` or a `DataLoader` costs, and what to try.
 
-    A pass is cut at `steps` batches. Each stage is timed three times, and up to nine within
-    `max_seconds`.
+    Args:
+        pipeline: The dataset or loader, or a function that returns it.
+        steps: Cut each pass at this many batches.
+        max_seconds: Each stage is timed three times, and up to nine within this time.
+
+    Returns:
+        A `Profile`, which prints as a table with advice.
+
+    >>> import tensorflow as tf
+    >>> profile = pc.profile(tf.data.Dataset.range(200).map(lambda x: x + 1).batch(10))
+    >>> len(profile.stages)
+    3
     """
     arguments.positive("max_seconds", max_seconds)
     if is_factory(pipeline):

@@ -11,19 +11,24 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline_checks import arguments, events
-from pipeline_checks.display import Table, count, duration, listing, rate
-from pipeline_checks.findings import Finding, PipelineAssertionError, Unchecked, public
+from pipeline_checks.core import arguments, events
+from pipeline_checks.core.display import Table, count, duration, listing, rate
+from pipeline_checks.core.findings import Finding, PipelineAssertionError, Unchecked, public
 from pipeline_checks.timing import host
 from pipeline_checks.timing.rounds import Race
-from pipeline_checks.timing.sheet import Sheet, Shown
 from pipeline_checks.timing.statistics import Estimate, Verdict
+from pipeline_checks.timing.tables import Measurement, Summary
 
 _MORE_TIME = "raise max_seconds, shorten the rounds with steps=, or use a quieter machine."
 
 
 class InconclusiveWarning(UserWarning):
-    """A slowdown could be neither shown nor ruled out."""
+    """A slowdown could be neither shown nor ruled out. To fail on that, make it an error:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", pc.InconclusiveWarning)
+    """
 
     __module__ = "pipeline_checks"
 
@@ -39,21 +44,33 @@ def undecided(finding: Finding, *, strict: bool = False) -> None:
 
 
 @dataclass(frozen=True, repr=False)
-class Timing(Shown):
-    """How fast one pipeline is. In a comparison it also has a speed-up and a verdict."""
+class Timing(Measurement):
+    """How fast one pipeline is. In a comparison it also has a speed-up and a verdict.
+
+    Attributes:
+        samples, batches: What one pass holds.
+        seconds, samples_per_second: Of the median round.
+        rounds: The seconds that each timed pass took.
+        first_batch_seconds: The wait for the first batch, which includes making the iterator.
+        batch_seconds: The wait for a later batch, by percentile: 50, 90 and 99.
+        wait_share: With a step, the share of the time that the loop waits for data.
+        warm_cache: Whether a cache was warm; None if the warm-up may not have filled it.
+        speedup, interval, verdict: Against the baseline of a comparison.
+
+    >>> batches = np.split(np.arange(100), 10)
+    >>> timing = pc.compare({"a": batches, "b": batches}, max_seconds=0.1)["b"]
+    >>> timing.samples, timing.batches
+    (100, 10)
+    """
 
     samples: int
     batches: int
-    """Both are counted in one pass."""
     rounds: tuple[float, ...]
-    """The seconds that each timed pass took."""
     first_batch_seconds: float
     batch_seconds: Mapping[int, float]
-    """The wait for a batch after the first, by percentile: 50, 90 and 99."""
     wait_share: float | None
     device: str
     warm_cache: bool | None
-    """None where there is a cache that the warm-up may not have filled."""
     speedup: float | None = None
     interval: tuple[float, float] | None = None
     verdict: Verdict | None = None
@@ -77,11 +94,11 @@ class Timing(Shown):
             "samples_per_second": self.samples_per_second,
         }
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         cells = {"samples": f"{self.samples:,}", "batches": f"{self.batches:,}", **self._cells()}
         cells |= {f"batch p{key}": duration(value) for key, value in self.batch_seconds.items()}
         title = f"{count(len(self.rounds), 'round')} on {self.device}"
-        return Sheet(title, Table(list(cells), [list(cells.values())]), self._notes(""))
+        return Summary(title, Table(list(cells), [list(cells.values())]), self._notes(""))
 
     def _cells(self) -> dict[str, str]:
         waits = {} if self.wait_share is None else {"waiting": f"{self.wait_share:.0%}"}
@@ -91,11 +108,17 @@ class Timing(Shown):
     def _notes(self, prefix: str) -> list[str]:
         if self.warm_cache is None:
             return [f"{prefix}its cache may be cold: a pass cut short, or a rebuild, leaves it so."]
-        return [f"{prefix}warm cache: a first epoch will take longer."] * self.warm_cache
+        return [f"{prefix}warm cache: a first epoch will take longer."] if self.warm_cache else []
 
 
-class Comparison(Shown, Mapping[str, Timing]):
-    """Each variant's `Timing` by name, with its speed-up over the baseline."""
+class Comparison(Measurement, Mapping[str, Timing]):
+    """Each variant's `Timing` by name, with its speed-up over the baseline. It prints as a table.
+
+    >>> batches = np.split(np.arange(100), 10)
+    >>> comparison = pc.compare({"old": batches, "new": batches}, max_seconds=0.1)
+    >>> list(comparison), comparison.baseline
+    (['old', 'new'], 'old')
+    """
 
     def __init__(
         self, timings: Mapping[str, Timing], baseline: str, tolerance: float, race: Race | None
@@ -203,7 +226,7 @@ class Comparison(Shown, Mapping[str, Timing]):
 
     def _slower(self, message: str) -> Finding:
         fix = "pc.profile(pipeline) shows where the time goes."
-        return Finding("slower", f"{message}\n\n{self._sheet().table.text()}\n", fix=fix)
+        return Finding("slower", f"{message}\n\n{self._summary().table.text()}\n", fix=fix)
 
     def _facts(self) -> dict[str, Any]:
         return {
@@ -213,7 +236,7 @@ class Comparison(Shown, Mapping[str, Timing]):
             "variants": {name: timing._facts() for name, timing in self.items()},
         }
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         rows = []
         for name, timing in self.items():
             found = self._estimate(name)
@@ -225,7 +248,7 @@ class Comparison(Shown, Mapping[str, Timing]):
         devices = listing(dict.fromkeys(timing.device for timing in self.values()))
         title = f"{count(len(base.rounds), 'round')} on {devices}"
         notes = [note for name, timing in self.items() for note in timing._notes(f"{name}: ")]
-        return Sheet(f"{title}, tolerance {self.tolerance * 100:g}%", Table(header, rows), notes)
+        return Summary(f"{title}, tolerance {self.tolerance * 100:g}%", Table(header, rows), notes)
 
 
 def slowdown_settled(found: Estimate, tolerance: float) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks import arguments
-from pipeline_checks.display import count
-from pipeline_checks.findings import Finding, PipelineAssertionError
-from pipeline_checks.loaders import is_factory
-from pipeline_checks.loaders.devices import Destination
+from pipeline_checks.adapters import is_factory
+from pipeline_checks.adapters.devices import Destination
+from pipeline_checks.core import arguments
+from pipeline_checks.core.display import count
+from pipeline_checks.core.findings import Finding, PipelineAssertionError
 from pipeline_checks.recording import record
 from pipeline_checks.recording.data import Epoch
 from pipeline_checks.recording.deadline import Deadline, Stalled
@@ -106,7 +106,8 @@ class Runner:
 
     def read(self) -> Epoch:
         """One pass with no clock, which is safe against any hang."""
-        recording = record(self._pipeline, epochs=1, steps_per_epoch=self._steps, **self._reading)
+        options = {"steps_per_epoch": self._steps, "twin": False, **self._reading}
+        recording = record(self._pipeline, epochs=1, **options)
         fault = recording.fault
         if fault and fault.code == "never-ends":
             raise ValueError(
@@ -145,8 +146,8 @@ class Runner:
         raise theirs
 
     def _warm_cache(self) -> bool | None:
-        assert self._loop.loader is not None
-        if not self._loop.loader.structure.cached:
+        assert self._loop.adapter is not None
+        if not self._loop.adapter.structure.cached:
             return False
         return None if self._steps or is_factory(self._pipeline) else True
 

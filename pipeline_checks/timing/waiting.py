@@ -5,9 +5,9 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
-from pipeline_checks import arguments
-from pipeline_checks.display import duration
-from pipeline_checks.findings import Finding, PipelineAssertionError, public
+from pipeline_checks.core import arguments
+from pipeline_checks.core.display import duration
+from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.timing.passes import Step
 from pipeline_checks.timing.rounds import measuring
 from pipeline_checks.timing.runner import Runner
@@ -25,10 +25,23 @@ def assert_not_input_bound(
     device: str = "cpu",
     timeout: float = 60,
 ) -> None:
-    """A loop that calls `step` on each batch waits for data at most `max_wait` of the time.
+    """Assert that a training loop seldom waits for its data.
 
     After a warm-up, passes vote until one side leads by three, so one disturbed pass does not
     decide.
+
+    Args:
+        step: A function that trains on one batch.
+        max_wait: The largest share of the time that the loop may wait.
+
+    Raises:
+        PipelineAssertionError: With `input-bound`, and the share that was measured.
+
+    >>> import time
+    >>> pc.assert_not_input_bound([np.arange(4)] * 5, step=lambda batch: time.sleep(0.01))
+    >>> pc.assert_not_input_bound(lambda: (time.sleep(0.01) or [i] for i in range(5)), step=len)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: input-bound: ...
     """
     arguments.function("step", step, "trains on one batch")
     if not arguments.positive("max_wait", max_wait) < 1:

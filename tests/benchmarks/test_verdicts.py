@@ -37,7 +37,7 @@ while os.getppid() == parent:
 
 @pytest.fixture(autouse=True)
 def no_table_for_each_trial(monkeypatch):
-    monkeypatch.setattr("pipeline_checks.events.listeners", [])
+    monkeypatch.setattr("pipeline_checks.core.events.listeners", [])
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import pytest
 import pipeline_checks as pc
 from fixtures import without_hints
 from fixtures.gallery import CASES
-from pipeline_checks.findings import AUDIT_CODES
+from pipeline_checks.core.faults import AUDIT_CODES
 
 FAULTS = {name: case for name, case in CASES.items() if case.fault}
 every_fault = pytest.mark.parametrize("case", FAULTS.values(), ids=FAULTS)

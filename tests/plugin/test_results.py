@@ -38,7 +38,7 @@ def test_results_reach_the_controller_and_unchecked_items_its_summary(project, w
         test_it="""
         import numpy as np
         import pipeline_checks as pc
-        from pipeline_checks import events
+        from pipeline_checks.core import events
         from simulated import Costs
 
         def test_it():

@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 import pipeline_checks as pc
-from pipeline_checks.loaders.tensorflow import reading
-from pipeline_checks.recording import columns, record
+from pipeline_checks.adapters.tensorflow import reading
+from pipeline_checks.recording import record
+from pipeline_checks.recording.observers import fingerprints
 from tests.support import table
 
 X, Y = table(1003)
@@ -38,7 +39,7 @@ PIPELINES = {
 
 
 def seen(recording):
-    faults = [(f.code, f.epoch, f.step) for f in (recording.fault, *recording.oddities) if f]
+    faults = [(f.code, f.epoch, f.step) for f in (recording.fault, *recording.batch_faults) if f]
     epochs = [(epoch.sizes.tolist(), epoch.ids.tolist()) for epoch in recording.epochs]
     leaves = [
         (leaf.shapes, leaf.low, leaf.high, leaf.non_finite) for leaf in recording.leaves.values()
@@ -63,11 +64,12 @@ def test_fingerprints_are_those_of_plain_arrays():
     assert np.array_equal(ours.epochs[0].ids, pc.record([(X, Y)], epochs=1).epochs[0].ids)
 
 
-def test_counting_hashes_nothing(monkeypatch):
-    monkeypatch.delattr(columns, "fingerprints")
+def test_counting_hashes_nothing_and_neither_do_traced_ids(monkeypatch):
+    monkeypatch.delattr(fingerprints, "fingerprints")
     pc.assert_batch_count(rows().batch(4), 251)
     pc.assert_batch_size([(X, Y)], 1003)
     pc.assert_no_out_of_range(rows().batch(4), steps_per_epoch=251)
     pc.assert_on_device(rows().batch(4), "cpu")
+    pc.assert_epoch_coverage(rows().batch(4))
     with pytest.raises(NameError):
-        pc.assert_epoch_coverage(rows().batch(4))
+        pc.assert_epoch_coverage([(X, Y)], size=1003)

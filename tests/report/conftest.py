@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline_checks import events
-from pipeline_checks.report import examined
+from pipeline_checks.core import events
+from pipeline_checks.report import publishing
 
 
 @pytest.fixture
@@ -9,5 +9,5 @@ def published(monkeypatch):
     """Whatever the test publishes, while a page is wanted."""
     results = []
     monkeypatch.setattr(events, "listeners", [results.append])
-    monkeypatch.setattr(examined, "wanted", True)
+    monkeypatch.setattr(publishing, "wanted", True)
     return results

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.report import examined
+from pipeline_checks.report import publishing
 from pipeline_checks.report.captions import caption
 
 SIZE = 200
@@ -27,21 +27,21 @@ def sketches(published):
 
 
 def test_a_passing_assertion_publishes_nothing_unless_a_page_is_wanted(published, monkeypatch):
-    monkeypatch.setattr(examined, "wanted", False)
+    monkeypatch.setattr(publishing, "wanted", False)
     pc.assert_epoch_coverage(batches(order_of(0)), size=SIZE)
     assert published == []
 
 
 @pytest.mark.parametrize("wanted", [False, True])
 def test_no_recording_outlives_its_assertion(published, monkeypatch, wanted):
-    recordings, publish = [], examined.publish
+    recordings, publish = [], publishing.publish
 
     def spy(subjects):
         recordings.extend(weakref.ref(subject.recording) for _, subject in subjects)
         publish(subjects)
 
-    monkeypatch.setattr(examined, "publish", spy)
-    monkeypatch.setattr(examined, "wanted", wanted)
+    monkeypatch.setattr(publishing, "publish", spy)
+    monkeypatch.setattr(publishing, "wanted", wanted)
     pc.assert_epoch_coverage(batches(order_of(0)), size=SIZE)
     gc.collect()
     assert [recording() for recording in recordings] == [None]

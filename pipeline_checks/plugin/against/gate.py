@@ -12,9 +12,9 @@ from typing import Any
 
 import pytest
 
-from pipeline_checks import events
-from pipeline_checks.display import listing, one_line, rate
-from pipeline_checks.findings import Finding, PipelineAssertionError
+from pipeline_checks.core import events
+from pipeline_checks.core.display import listing, one_line, rate
+from pipeline_checks.core.findings import Finding, PipelineAssertionError
 from pipeline_checks.plugin.against import checkout, command, copies
 from pipeline_checks.plugin.against.process import EndedError, Process
 from pipeline_checks.plugin.changes import Changes

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline_checks.display import Table, count, duration
-from pipeline_checks.timing.sheet import Sheet, Shown
+from pipeline_checks.core.display import Table, count, duration
+from pipeline_checks.timing.tables import Measurement, Summary
 
 WORTH_ADVICE = 0.2
 """The share of a pass from which a stage gets a suggestion."""
@@ -37,8 +37,14 @@ class Stage:
 
 
 @dataclass(frozen=True, repr=False)
-class Profile(Shown):
-    """What each stage costs in one pass, which costs most, and what to try."""
+class Profile(Measurement):
+    """What each stage costs in one pass, which costs most, and what to try.
+
+    >>> import tensorflow as tf
+    >>> profile = pc.profile(tf.data.Dataset.range(200).batch(10))
+    >>> profile.batches, profile.bottleneck in profile.stages
+    (20, True)
+    """
 
     stages: tuple[Stage, ...]
     batches: int
@@ -68,7 +74,7 @@ class Profile(Shown):
             "suggestions": dict(self.suggestions),
         }
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         loop = [Stage("(handing batches to Python)", self.loop_seconds)] * (self.loop_seconds > 0)
         rows = [
             [
@@ -85,4 +91,4 @@ class Profile(Shown):
             *self.notes,
         ]
         title = f"a pass of {count(self.batches, 'batch')} takes {duration(self.seconds)}"
-        return Sheet(title, Table(["stage", "time", "share"], rows), notes)
+        return Summary(title, Table(["stage", "time", "share"], rows), notes)

@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from pipeline_checks.loaders.tensorflow import functions
-from pipeline_checks.loaders.tensorflow.stages import (
+from pipeline_checks.adapters.tensorflow import functions
+from pipeline_checks.adapters.tensorflow.stages import (
     BATCHING,
     DEVICE,
     SHUFFLING,

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.display import where
-from pipeline_checks.loaders import loader_for
+from pipeline_checks.adapters import adapter_for
+from pipeline_checks.core.display import where
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.result import WORTH_ADVICE, Profile, Stage, best_times
 from pipeline_checks.timing.stages.torch_probes import probed
@@ -21,7 +21,7 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
     loader = pipeline
     workers, destination = loader.num_workers, runner.destination
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    copy = loader_for(probed(loader))
+    copy = adapter_for(probed(loader))
     passes = []
 
     def one_pass() -> float:

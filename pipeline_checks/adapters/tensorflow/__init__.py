@@ -1,0 +1,226 @@
+"""tf.data datasets, distributed datasets, and TensorFlow's tensors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline_checks.adapters.base import Adapter, Feed, Structure, Suspect, Tensor
+from pipeline_checks.adapters.origin import Trace
+from pipeline_checks.adapters.tensorflow import diagnosis, functions, private, stages
+from pipeline_checks.adapters.tensorflow.errors import with_sample_name, without_boilerplate
+from pipeline_checks.adapters.tensorflow.reading import Bundler, TensorFlowFeed
+from pipeline_checks.adapters.tensorflow.stages import Chain
+from pipeline_checks.adapters.tensorflow.tags import Twin
+from pipeline_checks.adapters.tensorflow.twin import twin_of
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.core.scope import Scope
+
+
+@functools.cache
+def _device(name: str) -> str:
+    spec = tf.DeviceSpec.from_string(name)
+    return f"{(spec.device_type or 'cpu').lower()}:{spec.device_index or 0}"
+
+
+def _ragged_rows(leaf: Any) -> list[Any]:
+    nested = isinstance(leaf.values, tf.RaggedTensor)
+    flat = _ragged_rows(leaf.values) if nested else np.asarray(leaf.values)
+    return [flat[start:end] for start, end in itertools.pairwise(leaf.row_splits.numpy())]
+
+
+def _sparse_rows(leaf: Any) -> list[Any]:
+    leaf = tf.sparse.reorder(leaf)
+    indices, values = leaf.indices.numpy(), leaf.values.numpy()
+    splits = np.searchsorted(indices[:, 0], np.arange(int(leaf.dense_shape[0]) + 1))
+    return [
+        {"at": indices[start:end, 1:] + 1, "values": values[start:end]}
+        for start, end in itertools.pairwise(splits)
+    ]
+
+
+def _replicas(leaf: Any) -> Tensor | None:
+    parts = [part for value in leaf.values if (part := tensor(value))]
+    if len(parts) != len(leaf.values):
+        return None
+    devices = ",".join(part.device for part in parts)
+    if not parts[0].shape:
+        return Tensor((), devices, parts[0].values)
+    filled = [part for part in parts if part.shape[0]] or parts[:1]
+    same = len({part.shape[1:] for part in filled}) == 1 and None not in filled[0].shape
+
+    def values() -> Any:
+        each = [part.values() for part in filled]
+        return np.concatenate(each) if same else [row for part in each for row in part]
+
+    count = sum(part.shape[0] or 0 for part in parts)
+    return Tensor((count, *filled[0].shape[1:]) if same else (count, None), devices, values)
+
+
+def tensor(leaf: Any) -> Tensor | None:
+    if isinstance(leaf, tf.Tensor):
+
+        def view() -> np.ndarray:
+            try:
+                return np.asarray(memoryview(leaf))
+            except (BufferError, TypeError, ValueError, NotImplementedError):  # strings, bfloat16
+                return np.asarray(leaf)
+
+        return Tensor(tuple(leaf.shape), _device(leaf.backing_device), view)
+    if isinstance(leaf, tf.RaggedTensor):
+        device = _device(leaf.flat_values.backing_device)
+        return Tensor((int(leaf.nrows()), *leaf.shape[1:]), device, lambda: _ragged_rows(leaf))
+    if isinstance(leaf, tf.SparseTensor):
+        shape = (int(leaf.dense_shape[0]), None)
+        return Tensor(shape, _device(leaf.values.backing_device), lambda: _sparse_rows(leaf))
+    return _replicas(leaf) if isinstance(leaf, tf.distribute.DistributedValues) else None
+
+
+class DatasetAdapter(Adapter):
+    loop = "keras"
+    native = True
+    # A shuffle that is restored near its end makes the dataset's next iterator skip one order.
+    saves_later_passes = False
+    _twin: Twin | None = None
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return Chain(self.pipeline)
+
+    @functools.cached_property
+    def _bundler(self) -> Bundler:
+        return Bundler(self._dataset.element_spec)
+
+    @property
+    def _dataset(self) -> Any:
+        return self.pipeline if self._twin is None else self._twin.dataset
+
+    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+        self._twin = twin_of(self.pipeline, self._chain, scope, with_contents)
+        self.origin, self.tracing_note = self._twin.origin, self._twin.note
+
+    def open(self) -> Iterator[Any]:
+        return iter(self._dataset)
+
+    def unpack(self, item: Any) -> tuple[Any, Trace | None]:
+        return (item, None) if self._twin is None else self._twin.unpack(item)
+
+    def explain(self, fault: Finding) -> Finding:
+        fault = without_boilerplate(fault)
+        return with_sample_name(fault, self._chain, self.origin) if self.origin else fault
+
+    def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
+        return TensorFlowFeed(iterator, limit, (lambda: self._bundler) if bundle else None)
+
+    def close(self, iterator: Iterator[Any]) -> None:
+        private.release(iterator)
+
+    def length(self) -> int | None:
+        count = self.pipeline.cardinality
+        count = int(count() if callable(count) else count)
+        return count if count >= 0 else None
+
+    def describe(self) -> Structure:
+        chain, leaves = self._chain, tf.nest.flatten(self.pipeline.element_spec)
+        shapes = [leaf.shape for leaf in leaves if hasattr(leaf, "shape")]
+        batch = None if chain.last_batch is None else chain.nodes[chain.last_batch]
+        sliced = chain.once() and chain.kinds[0] != "from_tensors" and "zip" not in chain.kinds
+        plain_rows = sliced and any(shape.rank == 0 for shape in shapes)
+        maps = [chain.nodes[at].function for at in chain.find("map")]
+        everything = list(stages.upstream(chain.nodes[-1]))
+        return Structure(
+            stages=tuple(map(stages.label, chain.nodes)),
+            suspects=diagnosis.suspects(chain),
+            length=self.length(),
+            finite=stages.finite(chain.nodes[-1]),
+            size=chain.size(),
+            passes=chain.passes(),
+            batch_size=batch.settings["batch_size"] if batch else None,
+            batched=True if batch else False if plain_rows else None,
+            collated=True,
+            rigid=all(shape.rank is not None and shape[1:].is_fully_defined() for shape in shapes)
+            and batch is not None,
+            shuffled=chain.shuffled(),
+            once=chain.once(),
+            resampled=any(node.kind == "sample_from_datasets" for node in everything)
+            and stages.finite(chain.nodes[-1]) is not True,
+            random=any(functions.draws(each) or functions.traced_draw(each) for each in maps),
+            cached=any(node.kind == "cache" for node in everything),
+            unchanged=chain.unchanged(),
+            keeps_all=chain.keeps_all(),
+        )
+
+    def save(self, iterator: Iterator[Any]) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            tf.train.Checkpoint(iterator=iterator).write(f"{folder}/state")
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    def restore(self, state: Any) -> Iterator[Any]:
+        iterator = self.open()
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in state.items():
+                Path(folder, name).write_bytes(content)
+            tf.train.Checkpoint(iterator=iterator).read(f"{folder}/state").assert_consumed()
+        return iterator
+
+
+class DistributedAdapter(DatasetAdapter):
+    def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
+        return TensorFlowFeed(iterator, limit)
+
+    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+        self.tracing_note = "a distributed dataset cannot be rebuilt"
+
+    def describe(self) -> Structure:
+        dataset, from_function = private.undistributed(self.pipeline)
+        inner, chain = DatasetAdapter(dataset).describe(), Chain(dataset)
+        shard = private.spans_workers(self.pipeline)
+        # A map over batches may change their number of rows, which a replica's share hides.
+        size = None if "map" in chain.kinds[chain.last_batch :] else inner.size
+        return Structure(
+            stages=(*inner.stages, "distribute"),
+            suspects=(*_distributing(dataset, chain, from_function), *inner.suspects),
+            length=self.length(),
+            finite=inner.finite,
+            size=None if shard else size,
+            total=size if shard and not from_function and inner.passes == 1 else None,
+            passes=inner.passes,
+            batched=True,
+            collated=True,
+            rigid=inner.rigid,
+            shuffled=inner.shuffled,
+            once=inner.once,
+            resampled=inner.resampled,
+            random=inner.random,
+            cached=inner.cached,
+        )
+
+
+def _distributing(dataset: Any, chain: Chain, from_function: bool) -> Iterator[Suspect]:
+    """What the distributing stage, the one after `chain`, may be guilty of."""
+    at, options = len(chain.nodes), dataset.options().experimental_distribute
+    cause = "A checkpoint cannot hold a distributed iterator."
+    yield Suspect(("not-resumable",), at, cause, "save the step count, and skip() that many.")
+    if from_function and "shard" not in chain.kinds:
+        yield Suspect(
+            ("shard-overlap",),
+            at,
+            "distribute_datasets_from_function() does not shard, and the function has no shard().",
+            "call shard(context.num_input_pipelines, context.input_pipeline_id) on the source.",
+        )
+    elif not from_function and options.auto_shard_policy.name == "OFF":
+        cause = "With auto_shard_policy OFF, every worker reads all the data."
+        yield Suspect(("shard-overlap",), at, cause, "use AutoShardPolicy.DATA or FILE.")
+
+
+def adapter(pipeline: Any) -> Adapter | None:
+    if isinstance(pipeline, tf.distribute.DistributedDataset):
+        return DistributedAdapter(pipeline)
+    return DatasetAdapter(pipeline) if isinstance(pipeline, tf.data.Dataset) else None

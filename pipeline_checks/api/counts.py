@@ -1,0 +1,150 @@
+"""Assertions about how many samples and batches come."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pipeline_checks.adapters import adapter_for, is_factory
+from pipeline_checks.api.reading import Key, Reading, nothing, require, source_of
+from pipeline_checks.checks import coverage, length
+from pipeline_checks.checks.observed import Hints, Observed, Results
+from pipeline_checks.core import arguments
+from pipeline_checks.core.findings import public
+from pipeline_checks.recording import Recording
+
+
+@public
+def assert_epoch_coverage(
+    pipeline: Any,
+    *,
+    size: int | None = None,
+    source: Any = None,
+    allow_dropped: int = 0,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that each epoch has every sample once. Reads 2 epochs by default.
+
+    With neither `size` nor `source`, the pipeline must tell its own size.
+
+    Raises:
+        PipelineAssertionError: With `missing-samples`, `duplicate-samples`, `extra-samples` or
+            `collapsed-sampler`, and the names of the samples.
+        ValueError: The size is not known.
+
+    >>> rows = np.arange(1000)
+    >>> pc.assert_epoch_coverage(np.split(rows, 10), size=1000)
+    >>> pc.assert_epoch_coverage([rows[i : i + 99] for i in range(0, 1000, 100)], size=1000)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: missing-samples: epoch 1 has 990 of the 1,000 samples...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    arguments.whole("allow_dropped", allow_dropped, least=0)
+    rows = source_of(source)
+    expected = size if size is not None or rows is None else rows.size
+    plan = reading.plan(pipeline, 2, detail="identity", size=expected, needs_content=bool(rows))
+
+    unknown = ValueError("This pipeline does not tell its size; pass size= or source=.")
+    direct = not isinstance(pipeline, Recording) and not is_factory(pipeline)
+    if expected is None and direct and adapter_for(pipeline).structure.size is None:
+        raise unknown
+
+    def check(observed: Observed) -> Results:
+        if observed.size is None:
+            raise unknown
+        return coverage.coverage(observed, allow_dropped)
+
+    require(pipeline, plan, check, Hints(size, rows))
+
+
+@public
+def assert_no_out_of_range(
+    pipeline: Any,
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that the data lasts: each epoch gets all its steps. Reads 2 epochs by default.
+
+    Raises:
+        PipelineAssertionError: With `runs-out`, and the epoch and step at which the data ends.
+
+    >>> batches = np.split(np.arange(100), 10)
+    >>> pc.assert_no_out_of_range(batches, steps_per_epoch=10, epochs=5)
+    >>> pc.assert_no_out_of_range(iter(batches), steps_per_epoch=4, epochs=5)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: runs-out: the data ends at epoch 3, step 3...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    require(pipeline, reading.plan(pipeline, 2, needs_several=True, detail="count"), nothing)
+
+
+@public
+def assert_batch_count(
+    pipeline: Any,
+    n: int,
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that an epoch has `n` batches, whatever `len` claims. Reads 1 epoch by default.
+
+    Args:
+        n: The number of batches.
+
+    Raises:
+        PipelineAssertionError: With `missing-samples` or `extra-samples`.
+
+    >>> pc.assert_batch_count(np.split(np.arange(100), 10), 10)
+    >>> pc.assert_batch_count(np.split(np.arange(100), 5), 10)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: missing-samples: epoch 1 has 5 batches, not 10...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    plan = reading.plan(pipeline, 1, detail="count", batches=arguments.whole("n", n))
+    require(pipeline, plan, lambda observed: length.batch_count(observed, n))
+
+
+@public
+def assert_batch_size(
+    pipeline: Any,
+    n: int,
+    *,
+    allow_partial_last: bool = True,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that every batch has `n` samples. Reads 1 epoch by default.
+
+    Args:
+        n: The number of samples.
+        allow_partial_last: Whether the last batch of a pass may have fewer.
+
+    Raises:
+        PipelineAssertionError: With `bad-shape`, and the steps that have another size.
+
+    >>> pc.assert_batch_size([np.arange(4), np.arange(4, 6)], 4)
+    >>> pc.assert_batch_size(np.array_split(np.arange(100), 4), 4)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: bad-shape: in epoch 1, 4 of 4 batches do not have 4...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    arguments.whole("n", n)
+    plan = reading.plan(pipeline, 1, detail="count")
+    require(pipeline, plan, lambda observed: length.batch_size(observed, n, allow_partial_last))

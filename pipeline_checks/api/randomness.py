@@ -1,0 +1,147 @@
+"""Assertions about what should change from epoch to epoch, and what should not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pipeline_checks.api.reading import Key, Reading, conclude, examine, require, source_of
+from pipeline_checks.checks import augmentation, mixing, order, sameness
+from pipeline_checks.checks.observed import Hints, Observed, Results, Role
+from pipeline_checks.core.findings import Finding, public
+from pipeline_checks.recording import Plan, Recording
+
+
+def _comparing_epochs(reading: Reading, pipeline: Any, **more: Any) -> Plan:
+    plan = reading.plan(pipeline, 3, needs_several=True, **more)
+    if plan.epochs < 2:
+        raise ValueError("This check compares epochs, and has only one; pass epochs=2 or more.")
+    return plan
+
+
+@public
+def assert_shuffle_differs_per_epoch(
+    pipeline: Any,
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that each epoch has a new order and new batches. Reads 3 epochs by default.
+
+    Raises:
+        PipelineAssertionError: With `unshuffled`, `frozen-shuffle` or `frozen-batches`.
+
+    >>> def batches(seed):
+    ...     return np.split(np.random.default_rng(seed).permutation(100), 10)
+    >>> pc.assert_shuffle_differs_per_epoch(lambda epoch: batches(seed=epoch))
+    >>> pc.assert_shuffle_differs_per_epoch(lambda epoch: batches(seed=0))
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: frozen-shuffle: epochs 1, 2 and 3 deliver all 100...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    plan = _comparing_epochs(reading, pipeline, detail="identity", needs_content=False)
+    require(pipeline, plan, order.changing_order)
+
+
+@public
+def assert_well_shuffled(
+    pipeline: Any,
+    *,
+    source: Any = None,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that positions and labels are mixed as in a true permutation. Reads 3 epochs.
+
+    Positions are held against the stored order where that is known, from `source` or by tracing,
+    and otherwise against the epoch before.
+
+    Raises:
+        PipelineAssertionError: With `weak-shuffle`, or the code of a shuffle that is missing.
+
+    >>> rng, rows = np.random.default_rng(0), np.arange(1000)
+    >>> pc.assert_well_shuffled(lambda: np.split(rng.permutation(rows), 20), source=rows)
+    >>> pc.assert_well_shuffled(lambda: map(rng.permutation, np.split(rows, 20)), source=rows)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: weak-shuffle: a sample's position in epoch 1 follows...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+
+    def check(observed: Observed) -> Results:
+        frozen = list(order.changing_order(observed)) if len(observed.passes) > 1 else []
+        if observed.in_stored_order(observed.passes[0]):  # one good order, kept, is well mixed
+            frozen = [r for r in frozen if not isinstance(r, Finding) or r.code == "unshuffled"]
+        if not any(isinstance(result, Finding) for result in frozen):
+            yield from mixing.mixing(observed)
+        yield from frozen
+
+    require(pipeline, reading.plan(pipeline, 3), check, Hints(source=source_of(source)))
+
+
+@public
+def assert_stable(
+    pipeline: Any,
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that every pass has the same samples in the same order, as evaluation needs.
+
+    Reads 3 passes by default.
+
+    Raises:
+        PipelineAssertionError: With `unstable-eval`, and the first step that differs.
+
+    >>> rng, rows = np.random.default_rng(0), np.arange(100)
+    >>> pc.assert_stable(np.split(rows, 10))
+    >>> pc.assert_stable(lambda: np.split(rng.permutation(rows), 10))
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: unstable-eval: passes 1 and 2 differ from step 1 on...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    plan = _comparing_epochs(reading, pipeline, evaluating=True)
+    require(pipeline, plan, sameness.stable_order, role=Role.EVAL)
+
+
+@public
+def assert_augmentation_varies(
+    pipeline: Any,
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that random draws differ by epoch, by sample and by worker. Reads 3 epochs.
+
+    Raises:
+        PipelineAssertionError: With `frozen-augmentation`.
+
+    >>> x = np.random.default_rng(0).normal(size=(400, 8))
+    >>> def noisy(seed):
+    ...     return np.split(x + np.random.default_rng(seed).normal(0, 0.1, x.shape), 10)
+    >>> pc.assert_augmentation_varies(lambda epoch: noisy(seed=epoch))
+    >>> pc.assert_augmentation_varies(lambda epoch: noisy(seed=1))
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: frozen-augmentation: each of the 400 samples is...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    plan, hints = _comparing_epochs(reading, pipeline), Hints(augmented=True)
+    # A recording cannot be read further, so what needs many more epochs is not asked of it.
+    asserting = not isinstance(pipeline, Recording)
+    check = augmentation.augmentation
+    observed, results = examine(pipeline, plan, check, hints, asserting=asserting)
+    conclude(results, ("pipeline", observed))

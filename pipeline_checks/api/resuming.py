@@ -1,0 +1,264 @@
+"""Whether a saved iterator goes on as an unbroken one does."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from pipeline_checks.adapters import adapter_for, handing_over, is_factory
+from pipeline_checks.adapters.base import Adapter, Structure
+from pipeline_checks.adapters.fingerprint import fingerprints
+from pipeline_checks.api.reading import conclude, read_whole
+from pipeline_checks.checks.observed import blamed, suspect_for
+from pipeline_checks.core import arguments
+from pipeline_checks.core.display import listing
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding, Unchecked, public
+from pipeline_checks.recording import Plan, ending
+from pipeline_checks.recording.data import Place
+from pipeline_checks.recording.deadline import Deadline, Stalled, closing
+from pipeline_checks.recording.layout import Path, name_of, output_leaves
+
+_END = object()
+_SAVE_ALL = "seed every shuffle, and save the position, the epoch and every random generator."
+_SEED = (
+    "seed each sample's draws from its index and the epoch; if only the order of the samples "
+    "matters, pass key=."
+)
+
+
+@dataclass(frozen=True)
+class _Position:
+    """What the training loop knows by itself, and saves beside the iterator's state."""
+
+    epoch: int = 1
+    step: int = 0
+    """The steps of this epoch that are done."""
+    passes: int = 0
+    """The iterators that have ended."""
+
+    def __str__(self) -> str:
+        return f"after {Place(self.epoch, self.step)}" if self.step else "before the first step"
+
+
+@dataclass(frozen=True)
+class _Step:
+    place: Place
+    passes: int
+    leaves: dict[Path, int]
+    """The fingerprint of each whole leaf: a resumed batch must be the same, padding included."""
+
+
+class _Run:
+    """A training loop over one build, which starts a new iterator whenever one ends."""
+
+    def __init__(self, adapter: Adapter, plan: Plan, deadline: Deadline) -> None:
+        self._adapter, self._plan, self._deadline = adapter, plan, deadline
+        self._iterator: Iterator[Any] | None = None
+        self.at = _Position()
+
+    def fail(self, finding: Finding, *topics: str) -> NoReturn:
+        structure = self._adapter.structure
+        conclude([blamed(finding, structure, suspect_for(structure, *(topics or [finding.code])))])
+        raise AssertionError("conclude() raises on a finding")
+
+    def _call(self, function: Callable[..., Any], *given: Any, refusal: str = "") -> Any:
+        place = Place(self.at.epoch, self.at.step + 1)
+        try:
+            return self._deadline.call(function, *given)
+        except Stalled as stall:
+            finding = ending.stalled(stall, place, self._plan.timeout)
+        except Exception as error:
+            finding = ending.raised(error, place)
+            if refusal:
+                reason = finding.message.removeprefix(f"{place} raised ")
+                finding = dataclasses.replace(
+                    finding,
+                    code="not-resumable",
+                    message=f"its state cannot be {refusal} {self.at}: {reason}",
+                    fix="use a loader that has a state, such as torchdata's StatefulDataLoader or "
+                    "Grain, or give this one state_dict() and load_state_dict().",
+                )
+        return self.fail(finding)
+
+    def open(self) -> None:
+        self._call(self._adapter.set_epoch, self.at.passes)
+        self._iterator = self._call(self._adapter.open)
+
+    def save(self) -> Any:
+        return self._call(self._adapter.save, self._iterator, refusal="saved")
+
+    def restore(self, at: _Position, state: Any) -> None:
+        self.at = at
+        self._call(self._adapter.set_epoch, at.passes)
+        self._iterator = self._call(self._adapter.restore, state, refusal="restored")
+
+    def close(self) -> None:
+        iterator, self._iterator = self._iterator, None
+        if iterator is not None:
+            wait = closing(self._adapter, iterator)
+            wait()
+
+    def step(self) -> _Step | None:
+        """The next batch, or None if even a new iterator has none."""
+        batch = self._call(next, self._iterator, _END)
+        if batch is _END:
+            self.close()
+            self.at = _Position(self.at.epoch + 1, 0, self.at.passes + 1)
+            self.open()
+            if (batch := self._call(next, self._iterator, _END)) is _END:
+                return None
+        if self.at.step == self._plan.steps_per_epoch:
+            self.at = _Position(self.at.epoch + 1, 0, self.at.passes)
+        self.at = dataclasses.replace(self.at, step=self.at.step + 1)
+        leaves = output_leaves(self._plan.key(batch) if self._plan.key else batch)
+        hashes = fingerprints(list(leaves.values())).tolist()
+        return _Step(Place(self.at.epoch, self.at.step), self.at.passes, dict(zip(leaves, hashes)))
+
+
+def _built(build: Callable[[], Any]) -> Adapter:
+    if is_factory(pipeline := build()):
+        raise TypeError("build returned a function; pass one that returns the loader itself.")
+    return adapter_for(pipeline)
+
+
+@contextlib.contextmanager
+def _running(build: Callable[[], Any], plan: Plan) -> Iterator[_Run]:
+    adapter = _built(build)
+    with Deadline(plan.timeout) as deadline, handing_over(deadline.drain):
+        run = _Run(adapter, plan, deadline)
+        try:
+            yield run
+        finally:
+            with contextlib.suppress(Exception):
+                run.close()
+                adapter.finish()
+
+
+def _steps_in_a_pass(structure: Structure) -> int | None:
+    """For a stream that is built never to end, where its data starts over."""
+    if structure.finite is not False:
+        return None
+    if not structure.size or (structure.batched and not structure.batch_size):
+        raise ValueError(
+            "This pipeline never ends and does not tell its size; pass steps_per_epoch=."
+        )
+    return math.ceil(structure.size / (structure.batch_size or 1))
+
+
+def _difference(
+    unbroken: list[_Step], due: _Step | None, got: _Step | None, root: str
+) -> tuple[str, bool]:
+    """What came in place of `due`, and whether it looks like a matter of order."""
+    if due is None:
+        return "goes on where the unbroken run ends", True
+    if got is None:
+        return f"ends before {due.place}", True
+    if got.leaves == due.leaves:
+        return f"gives the batch of {due.place} at {got.place}", True
+    if twins := [step.place for step in unbroken if step.leaves == got.leaves]:
+        twin = min(twins, key=lambda place: abs(place.epoch - due.place.epoch))
+        return f"gives the batch of {twin} in place of {due.place}", True
+    paths = [p for p in {**due.leaves, **got.leaves} if due.leaves.get(p) != got.leaves.get(p)]
+    names = listing(name_of(path, root) for path in paths)
+    return f"differs from the unbroken run at {due.place}, in {names}", len(paths) >= len(
+        due.leaves
+    )
+
+
+def _follow(
+    run: _Run, unbroken: list[_Step], indices: range, later_passes: bool, root: str
+) -> None:
+    """Hold a run that has just been restored against the unbroken one's steps."""
+    saved = run.at
+    for index in indices:
+        due, got = unbroken[index] if index < len(unbroken) else None, run.step()
+        if not later_passes and due and got and min(due.passes, got.passes) > saved.passes:
+            return
+        if got != due:
+            what, order = _difference(unbroken, due, got, root)
+            epoch, step = got.place if got else (run.at.epoch, run.at.step + 1)
+            message, fix = f"saved {saved} and restored, it {what}.", _SAVE_ALL if order else _SEED
+            finding = Finding("not-resumable", message, fix, epoch=epoch, step=step)
+            run.fail(
+                finding, *([Symptom.RESUMED_IN_ANOTHER_ORDER] if order else []), "not-resumable"
+            )
+
+
+@public
+def assert_resumable(
+    build: Callable[[], Any],
+    *,
+    steps_per_epoch: int | None = None,
+    key: Callable[[Any], Any] | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that an iterator that is saved, and restored into a new build, goes on unchanged.
+
+    It is saved at the start, in the middle of epoch 1, at that epoch's last step and in the middle
+    of epoch 2, and followed each time to the middle of the next epoch. `set_epoch` is called where
+    there is one. A tf.data checkpoint holds one iterator, so one that is saved after the start is
+    followed to its own end at most; `repeat()` takes it into the next epoch.
+
+    Args:
+        key: A function from a batch to its samples' ids. With it only the ids must agree.
+        steps_per_epoch: As in the training loop. An endless pipeline needs it, unless it tells
+            its size.
+
+    Raises:
+        PipelineAssertionError: With `not-resumable`, and the batch that came in place of another.
+
+    >>> class Loader:
+    ...     position = 0
+    ...     def __iter__(self):
+    ...         while self.position < 100:
+    ...             self.position += 10
+    ...             yield np.arange(self.position - 10, self.position)
+    ...         self.position = 0
+    ...     def state_dict(self):
+    ...         return self.position
+    ...     def load_state_dict(self, position):
+    ...         self.position = position
+    >>> pc.assert_resumable(Loader)
+    >>> Loader.load_state_dict = lambda self, position: None
+    >>> pc.assert_resumable(Loader)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: not-resumable: saved after epoch 1, step 5 and...
+    """
+    arguments.function("build", build, "makes the whole pipeline afresh")
+    plan = Plan(steps_per_epoch=steps_per_epoch, key=key, batched=batched, timeout=timeout)
+    first = _built(build)
+    if steps_per_epoch is None:
+        plan = dataclasses.replace(plan, steps_per_epoch=_steps_in_a_pass(first.structure))
+    counted = read_whole(first, dataclasses.replace(plan, detail="count", twin=False))
+    length = counted.recording.epochs[0].steps
+    half = math.ceil(length / 2)
+    follow_to = {0: length, half: length, length: length, length + half: 2 * length}
+
+    unbroken: list[_Step] = []
+    saved: dict[int, tuple[_Position, Any]] = {}
+    with _running(build, plan) as run:
+        run.open()
+        for index in range(2 * length + half):
+            if index in follow_to:
+                saved[index] = run.at, run.save()
+            if (step := run.step()) is None:
+                break
+            unbroken.append(step)
+        ended = run.at.passes > 0
+
+    for stop, (at, state) in saved.items():
+        with _running(build, plan) as run:
+            run.restore(at, state)
+            indices = range(stop, follow_to[stop] + half)
+            later_passes = first.saves_later_passes or not stop
+            _follow(run, unbroken, indices, later_passes, "key" if key else "batch")
+
+    if not ended and all(step.leaves == unbroken[0].leaves for step in unbroken):
+        reason = "all its batches are the same, so a wrong position cannot be seen."
+        conclude([Unchecked("not-resumable", reason, "a pipeline whose batches differ")])

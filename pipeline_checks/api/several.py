@@ -1,0 +1,169 @@
+"""Assertions that hold pipelines against each other."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pipeline_checks.api.reading import Key, Reading, conclude, like, read_whole, source_of
+from pipeline_checks.checks import leakage, partition, sameness, skew
+from pipeline_checks.checks.observed import Observed
+from pipeline_checks.core import arguments
+from pipeline_checks.core.findings import public
+from pipeline_checks.recording import Recording
+
+_NAMES = ("the first pipeline", "the second")
+
+
+def _read_both(a: Any, b: Any, reading: Reading, epochs: int) -> tuple[Observed, Observed]:
+    ours, theirs = (reading.plan(pipeline, epochs) for pipeline in (a, b))
+    first = read_whole(a, ours)
+    if theirs.steps_per_epoch and not isinstance(b, Recording):
+        # The steps are the training data's; a split that ends by itself is read to its end.
+        theirs = dataclasses.replace(theirs, whole_if_finite=True)
+    return first, read_whole(b, like(theirs, first))
+
+
+@public
+def assert_disjoint(
+    a: Any,
+    b: Any,
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that no sample is in both pipelines, in any pair of epochs. Reads 3 of each.
+
+    Traced samples are compared by their source rows and files, so augmentation hides nothing.
+
+    Args:
+        a: A pipeline, usually the training data.
+        b: Another, whose samples are counted. `steps_per_epoch` does not cut it if it ends.
+
+    Raises:
+        PipelineAssertionError: With `leakage`, and the first shared samples.
+
+    >>> x = np.random.default_rng(0).normal(size=(100, 8))
+    >>> pc.assert_disjoint([x[:80]], [x[80:]])
+    >>> pc.assert_disjoint([x[:80]], [x[77:]])
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: leakage: 3 of the 23 different samples of the second...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    first, second = _read_both(a, b, reading, 3)
+    conclude(leakage.leakage(first, second, _NAMES), ("first", first), ("second", second))
+
+
+@public
+def assert_same_preprocessing(
+    a: Any,
+    b: Any,
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that two pipelines' leaves agree in shape, dtype and scale. Reads 2 epochs of each.
+
+    Args:
+        a: A pipeline, usually the training data.
+        b: Another. `steps_per_epoch` does not cut it if it ends.
+
+    Raises:
+        PipelineAssertionError: With `skew`, and each leaf that differs.
+
+    >>> x = np.random.default_rng(0).random((200, 8, 8))
+    >>> pc.assert_same_preprocessing([x[:100]], [x[100:]])
+    >>> pc.assert_same_preprocessing([x[:100]], [255 * x[100:]])
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: skew: batch is about 0.49...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    first, second = _read_both(a, b, reading, 2)
+    conclude(skew.skew(first, second, _NAMES))
+
+
+@public
+def assert_reproducible(
+    build: Callable[[], Any],
+    *,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that two builds, made and read one after the other, give the same epochs.
+
+    Reads 2 epochs of each by default.
+
+    Raises:
+        PipelineAssertionError: With `irreproducible`, and the first step that differs.
+
+    >>> def build(seed):
+    ...     return np.split(np.random.default_rng(seed).permutation(100), 10)
+    >>> pc.assert_reproducible(lambda: build(seed=0))
+    >>> pc.assert_reproducible(lambda: build(seed=None))
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: irreproducible: two builds differ from epoch 1...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    arguments.function("build", build, "makes the whole pipeline afresh")
+    runs = []
+    for _ in range(2):
+        pipeline = build()
+        runs.append(read_whole(pipeline, reading.plan(pipeline, 2)))
+    conclude(sameness.same_runs(runs))
+
+
+@public
+def assert_shards_partition(
+    shards: Sequence[Any],
+    *,
+    size: int | None = None,
+    source: Any = None,
+    allow_dropped: int = 0,
+    allow_repeated: int = 0,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that the ranks share nothing, miss nothing and take equally many steps.
+
+    Reads 2 epochs of each by default. What is missed is only checked if the size is known.
+
+    Args:
+        shards: Each rank's pipeline, or the recording that the rank made of it.
+        size: The number of samples of all ranks together.
+        allow_repeated: How many repeats may pad the ranks to one length.
+
+    Raises:
+        PipelineAssertionError: With `shard-overlap`, `uneven-shards` or `missing-samples`.
+
+    >>> rows = np.arange(100)
+    >>> pc.assert_shards_partition([[rows[0::2]], [rows[1::2]]], size=100)
+    >>> pc.assert_shards_partition([[rows[0::2]], [rows[:50]]], size=100)
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: shard-overlap: in epoch 1 the ranks deliver 25...
+    """
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    arguments.whole("allow_dropped", allow_dropped, least=0)
+    arguments.whole("allow_repeated", allow_repeated, least=0)
+    rows = source_of(source)
+    ranks: list[Observed] = []
+    plans = [reading.plan(each, 2, size=size) for each in arguments.shards(shards)]
+    for each, plan in zip(shards, plans):
+        ranks.append(read_whole(each, like(plan, ranks[0]) if ranks else plan))
+    conclude(partition.partition(ranks, size, rows, allow_dropped, allow_repeated))

@@ -1,1 +1,0 @@
-"""The public functions: they check arguments, read, run the checks, and raise."""

@@ -1,0 +1,132 @@
+"""The audit's list of checks, and the folding of consequences into their causes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+
+from pipeline_checks.checks import (
+    alignment,
+    augmentation,
+    content,
+    coverage,
+    leakage,
+    mixing,
+    order,
+    sameness,
+    skew,
+)
+from pipeline_checks.checks.observed import Observed, Result, Results, Role, suspect_for
+from pipeline_checks.core.display import count
+from pipeline_checks.core.faults import AUDIT_CODES, FAULTS, FROZEN_ORDER, ORDER
+from pipeline_checks.core.findings import Finding, Unchecked
+
+Check = Callable[[Observed], Results]
+_SPLITS = ("the training data", "the validation data")
+_NEED_AN_EPOCH = ("missing-samples", "duplicate-samples", "non-finite", "pipeline-error")
+
+
+def _may_leak(observed: Observed) -> Results:
+    if suspect_for(observed.structure, "leakage"):
+        reason = "the samples are cut from a shuffle that is redone for each pass."
+        yield Unchecked("leakage", reason, "validation=")
+
+
+_OF_ANY_DATA: tuple[Check, ...] = (
+    content.shapes,
+    content.finite,
+    alignment.alignment,
+    coverage.coverage,
+)
+_OF_TRAINING_DATA: tuple[Check, ...] = (
+    order.changing_order,
+    mixing.mixing,
+    skew.drift,
+    augmentation.augmentation,
+    _may_leak,
+)
+_OF_EVALUATION_DATA: tuple[Check, ...] = (sameness.stable_order,)
+
+
+def of_one(observed: Observed) -> Results:
+    """Every check of one pipeline."""
+    yield from _out_of_time(observed)
+    if not observed.readable:
+        codes = AUDIT_CODES if observed.training else ("bad-shape", "misaligned")
+        yield from observed.proven(*codes)
+        return
+    for check in _OF_ANY_DATA + (_OF_TRAINING_DATA if observed.training else _OF_EVALUATION_DATA):
+        for result in check(observed):
+            is_about_hints = isinstance(result, Unchecked) and check in _OF_ANY_DATA
+            if observed.role != Role.VALIDATION or not is_about_hints:
+                yield result
+            elif isinstance(result, Unchecked) and result.code != "misaligned":
+                # size= and source= describe the training data.
+                needs = result.needs and f"{result.needs}, in pc.audit(validation, role='eval'),"
+                yield Unchecked(result.code, result.reason, needs)
+
+
+def of_splits(training: Sequence[Observed], validation: Observed) -> Results:
+    """Every check that holds validation data against the training data of one or more ranks."""
+    for each in training:
+        yield from leakage.leakage(each, validation, _SPLITS)
+    if training[0].readable and validation.readable:
+        yield from skew.skew(training[0], validation, _SPLITS)
+
+
+def after_failed_reading(observed: Observed) -> Results:
+    if observed.recording.fault:
+        reason = "reading failed, so nothing else was checked."
+        yield Unchecked("missing-samples", reason, "the mended pipeline")
+
+
+def _out_of_time(observed: Observed) -> Results:
+    if not observed.recording.cut:
+        return
+    epochs = observed.recording.epochs
+    read = count(sum(epoch.samples for epoch in epochs), "sample")
+    needs = "more max_seconds= (or, without that, a larger timeout=)"
+    if len(epochs) > 1:
+        yield Unchecked("runs-out", f"time ran out in epoch {len(epochs)}.", needs)
+        return
+    yield Unchecked("never-ends", f"epoch 1 had not ended after {read}.", needs)
+    for code in (*_NEED_AN_EPOCH, "frozen-shuffle") if observed.training else _NEED_AN_EPOCH:
+        yield Unchecked(code, f"only {read} could be read in time.", needs)
+
+
+def _explains(cause: Finding, result: Result, same_pipeline: bool) -> bool:
+    follows = result.code in FAULTS[cause.code].explains if cause.code in FAULTS else False
+    if isinstance(result, Unchecked):
+        return same_pipeline and (follows or result.code == cause.code)
+    if cause.is_warning and not result.is_warning:
+        return False
+    if result.is_warning and not cause.is_warning and result.code == cause.code:
+        return same_pipeline
+    if (cause.code, result.code) == ("leakage", "unstable-eval"):  # both from one reshuffled split
+        return bool(cause.stage) and (result.stage or "").startswith(("take", "skip"))
+    if cause.code in FROZEN_ORDER and result.code == "missing-samples":
+        return same_pipeline and result.epoch is None  # the same few are dropped each time
+    if (cause.code, result.code) == ("frozen-shuffle", "frozen-augmentation"):
+        return cause.stage is not None and cause.cause == result.cause
+    return same_pipeline and follows
+
+
+def _labelled(name: str, result: Result) -> Result:
+    prefix = "" if name in ("", "pipeline") else f"[{name}] "
+    if isinstance(result, Finding):
+        return dataclasses.replace(result, message=prefix + result.message)
+    return Unchecked(result.code, prefix + result.reason, result.needs)
+
+
+def folded(results: Sequence[tuple[str, Result]], ignored: Collection[str]) -> list[Result]:
+    """Root causes first, one of each kind. Each result comes with its pipeline's name, if one."""
+    # An order that is ignored still explains its consequences: it is meant to be so.
+    silent = set(ignored) - set(ORDER)
+    causes = [(n, r) for n, r in results if isinstance(r, Finding) and r.code not in silent]
+    kept: dict[tuple[type, str, bool], Result] = {}
+    for name, result in results:
+        if not any(_explains(c, result, where in (name, "") or not name) for where, c in causes):
+            kind = (type(result), result.code, name == "validation")
+            kept.setdefault(kind, _labelled(name, result))
+    place = {code: number for number, code in enumerate(AUDIT_CODES)}
+    return sorted(kept.values(), key=lambda result: place.get(result.code, len(place)))

@@ -1,0 +1,231 @@
+"""One recorded pipeline with what the user said about it: what every check starts from."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline_checks.adapters.base import Structure, Suspect
+from pipeline_checks.adapters.origin import Origin
+from pipeline_checks.checks.identity import Identity, Kind, View, exact_identity
+from pipeline_checks.checks.inference import content_identity
+from pipeline_checks.checks.passes import Pass, passes_of
+from pipeline_checks.checks.tally import among
+from pipeline_checks.core.display import listing
+from pipeline_checks.core.findings import Finding, Unchecked, finding_of
+from pipeline_checks.recording.data import Leaf, Recording
+from pipeline_checks.recording.layout import Path, looks_like_label
+from pipeline_checks.recording.source import Source
+
+Result = Finding | Unchecked
+Results = Iterator[Result]
+KEY = "key= (a function from a batch to its samples' ids)"
+_SOUGHT_IN_SOURCE = 200
+_AT_ONCE = 1 << 19
+
+
+class Role(enum.StrEnum):
+    TRAIN = "train"
+    EVAL = "eval"
+    VALIDATION = "validation"
+    """Evaluation that only feeds a metric, which does not depend on the order."""
+
+
+@dataclass(frozen=True)
+class Hints:
+    """The user's arguments that say what the data should be."""
+
+    size: int | None = None
+    source: Source | None = None
+    key: Callable[[Any], Any] | None = None
+    labels: Sequence[object] | None = None
+    augmented: bool = False
+    allow_nan: bool | Collection[object] = False
+
+
+class MoreEpochs(Unchecked):
+    """So far it may be chance. Whoever reads the pipeline should go on."""
+
+    def __init__(self, code: str, reason: str, needs: str = "more epochs=") -> None:
+        super().__init__(code, reason, needs)
+
+
+def suspect_for(structure: Structure, *topics: str) -> Suspect | None:
+    """The first stage that can cause one of these faults or symptoms, in the order given."""
+    return next((s for topic in topics for s in structure.suspects if topic in s.codes), None)
+
+
+def blamed(finding: Finding, structure: Structure, suspect: Suspect | None) -> Finding:
+    if suspect is None:
+        return finding
+    return dataclasses.replace(
+        finding, stages=structure.stages, at=suspect.at, cause=suspect.cause, fix=suspect.fix
+    )
+
+
+def named_by(name: object, leaves: Collection[Leaf]) -> list[Leaf]:
+    """The leaves that a user means by a key, a position in the batch, or a full name."""
+    if not isinstance(name, int):
+        return [leaf for leaf in leaves if name == leaf.name or name in leaf.path]
+    parts = list(dict.fromkeys(leaf.path[:1] for leaf in leaves))
+    wanted = parts[name] if -len(parts) <= name < 0 else (name,)
+    return [leaf for leaf in leaves if leaf.path[:1] == wanted]
+
+
+@dataclass
+class Observed:
+    recording: Recording
+    hints: Hints = Hints()
+    role: Role = Role.TRAIN
+    asserting: bool = False
+    """An assertion asks for this very property, so not even training may drop a partial batch."""
+    uses_tracing: bool = True
+
+    @property
+    def structure(self) -> Structure:
+        return self.recording.structure
+
+    @property
+    def training(self) -> bool:
+        return self.role == Role.TRAIN
+
+    @property
+    def readable(self) -> bool:
+        return self.recording.fault is None and self.recording.epochs[0].samples > 0
+
+    @functools.cached_property
+    def label_paths(self) -> frozenset[Path]:
+        leaves = self.recording.leaves
+        if self.hints.labels is None:
+            return frozenset(filter(looks_like_label, leaves))
+        named = (named_by(name, leaves.values()) for name in self.hints.labels)
+        return frozenset(leaf.path for some in named for leaf in some)
+
+    @functools.cached_property
+    def labels(self) -> list[Leaf]:
+        return [leaf for leaf in self.recording.per_sample if leaf.path in self.label_paths]
+
+    @functools.cached_property
+    def inputs(self) -> list[Leaf]:
+        return [leaf for leaf in self.recording.per_sample if leaf.path not in self.label_paths]
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        exact = exact_identity(self.recording, self.label_paths) if self.uses_tracing else None
+        return exact or content_identity(self.recording, self.label_paths)
+
+    @property
+    def is_traced(self) -> bool:
+        return self.identity.kind == Kind.TRACED
+
+    @property
+    def why_not_traced(self) -> str:
+        """Empty if the ids are exact, or if this kind of pipeline never has traced ones."""
+        if self.identity.is_exact:
+            return ""
+        misleading = "an index does not stand for the same sample in each epoch"
+        return misleading if self.recording.traced else self.recording.tracing_note
+
+    @property
+    def origin(self) -> Origin | None:
+        """What the ids refer to, if they are traced."""
+        return self.recording.epochs[0].origin if self.is_traced else None
+
+    @functools.cached_property
+    def by_content(self) -> Observed:
+        """The same without traced ids, which cannot show that two rows hold the same data."""
+        return dataclasses.replace(self, uses_tracing=False) if self.is_traced else self
+
+    @functools.cached_property
+    def batch_size(self) -> int:
+        return max(int(epoch.sizes.max(initial=1)) for epoch in self.recording.epochs)
+
+    @property
+    def stated_size(self) -> int | None:
+        return self.hints.size or (self.hints.source.size if self.hints.source else None)
+
+    @functools.cached_property
+    def size(self) -> int | None:
+        """The samples in one pass over the data."""
+        own, declared = self.structure.size, self.structure.batch_size
+        if own and declared and self.batch_size != min(declared, own * self.structure.passes):
+            # Something after the batching stage changes the number of rows.
+            own = own if self.structure.finite is False and self.batch_size == declared else None
+        return self.stated_size or own
+
+    @functools.cached_property
+    def passes(self) -> list[Pass]:
+        """The passes over the data. They are the epochs, unless a stream runs through them."""
+        return passes_of(self.recording, self.identity, self.size, bool(self.stated_size))
+
+    @functools.cached_property
+    def _against_source(self) -> tuple[np.ndarray, View] | None:
+        source, recording = self.hints.source, self.recording
+        if source is None or not (identity := self.by_content.identity).is_known:
+            return None
+        rows, view = source.keys(self.hints.key) if self.hints.key else None, identity.of
+        if rows is None:
+            known, paths = source.match(recording), identity.paths or recording.epochs[0].columns
+            paths = [path for path in paths if path in known or path not in recording.leaves]
+            rows = source.fingerprints(recording, paths)
+            if set(paths) != set(identity.paths):
+                view = lambda epoch: epoch.of(paths)  # noqa: E731
+        if rows is None:
+            return None
+        seen = view(recording.epochs[0])[:_SOUGHT_IN_SOURCE]
+        parts = (rows[at : at + _AT_ONCE] for at in range(0, len(rows), _AT_ONCE))
+        return (rows, view) if any(among(part, seen).any() for part in parts) else None
+
+    @property
+    def source_ids(self) -> np.ndarray | None:
+        """The rows of `source=`, if the samples delivered can be told among them."""
+        return self._against_source[0] if self._against_source else None
+
+    def as_in_source(self, each: Pass) -> np.ndarray:
+        assert self._against_source
+        return each.column(self._against_source[1])
+
+    def in_stored_order(self, each: Pass) -> tuple[np.ndarray, np.ndarray] | None:
+        """The ids of the data in the order in which it is stored, and a pass's ids among them."""
+        if (rows := self.source_ids) is not None:
+            return rows, self.as_in_source(each)
+        # A function that builds each epoch may have shuffled the rows before they got their ids.
+        if not (self.origin and self.recording.same_stores):
+            return None
+        reordered = any(store.reordered for store in self.origin.stores)
+        return None if reordered else (np.unique(each.ids), each.ids)
+
+    def finding(self, code: str, message: str, fix: str = "", *topics: str, **more: Any) -> Finding:
+        """A finding, pinned on the first stage that fits `topics` (by default, its code)."""
+        suspect = suspect_for(self.structure, *(topics or [code]))
+        return blamed(finding_of(code, message, fix, **more), self.structure, suspect)
+
+    def within(
+        self, each: Pass, position: int, code: str, what: str, fix: str = "", *topics: str
+    ) -> Finding:
+        """A finding about one pass, which shows at `position` in it."""
+        epoch, step = each.place(position)
+        return self.finding(code, f"{each.name} {what}", fix, *topics, epoch=epoch, step=step)
+
+    def proven(self, *codes: str) -> Iterator[Finding]:
+        """What the structure alone shows."""
+        for suspect in self.structure.suspects:
+            if suspect.proof and suspect.codes[0] in codes:
+                found = Finding(suspect.codes[0], suspect.proof, is_warning=suspect.is_warning)
+                yield blamed(found, self.structure, suspect)
+
+    def unchecked(self, code: str, reason: str, *arguments: str) -> Unchecked:
+        """An open question, with those of `arguments` that the user has not passed yet."""
+        passed = {
+            "size=": self.stated_size,
+            "source=": self.hints.source,
+            KEY: self.recording.keyed,
+        }
+        left = (argument for argument in arguments if not passed.get(argument))
+        return Unchecked(code, reason, listing(left, last="or"))

@@ -1,0 +1,1 @@
+"""What every other layer shares: findings, the table of faults, and text for people."""

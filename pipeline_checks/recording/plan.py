@@ -1,0 +1,68 @@
+"""How a pipeline is to be read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pipeline_checks.core import arguments
+from pipeline_checks.recording.data import Place
+from pipeline_checks.recording.layout import Path
+from pipeline_checks.recording.padding import Padding
+
+LOOPS = (None, "keras", "restart", "stream")
+Detail = Literal["count", "identity", "values", "ranges"]
+"""Each level adds to the one before: sizes, shapes and devices; what tells samples apart; their
+values; their exact range."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fields up to `seconds` are users' arguments."""
+
+    epochs: int = 1
+    steps_per_epoch: int | None = None
+    key: Callable[[Any], Any] | None = None
+    loop: str | None = None
+    batched: bool | None = None
+    timeout: float = 60
+    seconds: float | None = None
+    detail: Detail = "values"
+    size: int | None = None
+    batches: int | None = None
+    """With `size`, what an epoch should hold. Far more than that is taken for endless."""
+    steps_per_execution: int = 1
+    """Keras fetches this many batches at a time, also past `steps_per_epoch`."""
+    twin: bool = True
+    """Read a twin that carries ids, where there can be one. Timing reads the pipeline itself."""
+    needs_content: bool = True
+    """False if traced ids are enough, so that unchanged samples need not be fingerprinted."""
+    sample_bytes: int = 64 << 20
+    """The room for one epoch's whole samples. Enough for 100 images of 224 x 224 floats."""
+    evaluating: bool = False
+    """Keras starts each evaluation on a new iterator."""
+    whole_if_finite: bool = False
+    """`steps_per_epoch` only applies if the pipeline is not known to end."""
+    optional_key: bool = False
+    """`key` was written for another pipeline, and may not fit this one."""
+    visit: Callable[[Any, Place], None] | None = None
+    """Is given every batch."""
+    paddings: Mapping[Path, Padding | None] = field(default_factory=dict)
+    """What another pipeline took for padding, if the two are to be compared."""
+
+    def __post_init__(self) -> None:
+        arguments.whole("epochs", self.epochs)
+        arguments.whole_or_none("steps_per_epoch", self.steps_per_epoch)
+        arguments.whole_or_none("size", self.size)
+        arguments.one_of("loop", self.loop, LOOPS)
+        arguments.one_of("batched", self.batched, (None, True, False))
+        arguments.positive("timeout", self.timeout)
+        if self.seconds is not None:
+            arguments.positive("max_seconds", self.seconds)
+        if self.key is not None:
+            arguments.function("key", self.key, "returns a batch's ids")
+
+    @property
+    def keeps_values(self) -> bool:
+        return self.detail in ("values", "ranges")
