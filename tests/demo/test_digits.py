@@ -1,4 +1,4 @@
-"""The demo: check a healthy and a broken tf.data pipeline, then time five variants."""
+"""The demo: audit a healthy and two broken pipelines with no hints, then time five variants."""
 
 import pytest
 
@@ -23,23 +23,25 @@ def show(capsys):
 
 
 def test_healthy_pipeline_passes(splits, show):
-    train, validation = digits.train(splits[0]), digits.validation(splits[1])
-    pc.assert_epoch_coverage(train, size=1500)
-    pc.assert_shuffle_differs_per_epoch(train)
-    pc.assert_no_out_of_range(train, steps_per_epoch=47, epochs=3)
-    pc.assert_batch_count(train, 47)
-    pc.assert_batch_size(train, 32)
-    pc.assert_on_device(train, "cpu")
+    train, validation = digits.augmented(digits.train(splits[0])), digits.validation(splits[1])
     report = pc.audit(train, validation=validation)
-    assert not report.findings, str(report)
-    show("The healthy pipeline, on 1,500 handwritten digits:", report)
+    assert not (report.findings or report.warnings or report.unchecked), str(report)
+    show("The healthy pipeline, on 1,500 augmented PNG files of handwritten digits:", report)
 
 
-def test_broken_pipeline_is_diagnosed(splits, show):
+def test_a_frozen_shuffle_is_diagnosed(splits, show):
     with pytest.raises(pc.PipelineAssertionError, match="frozen-shuffle") as failure:
-        pc.assert_healthy(digits.train_cached_too_late(splits[0]))
+        pc.assert_healthy(digits.augmented(digits.train_cached_too_late(splits[0])))
     assert failure.value.findings[0].stage == "cache()"
     show("The same with shuffle() and cache() swapped:", failure.exconly())
+
+
+def test_leaked_files_are_named(splits, show):
+    train = digits.augmented(digits.train(digits.with_copies(*splits, number=3)))
+    with pytest.raises(pc.PipelineAssertionError, match="leakage: 3 of the 297") as failure:
+        pc.assert_healthy(train, validation=digits.validation(splits[1]))
+    assert "scan_0.png" in str(failure.value)
+    show("The same with three validation files copied into the training folder:", failure.exconly())
 
 
 @pytest.mark.cpu
