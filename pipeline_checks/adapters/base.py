@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pipeline_checks.adapters.origin import Origin, Trace
+from pipeline_checks.adapters.probe import Probe
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
 
@@ -183,6 +184,9 @@ class Adapter:
     def explain(self, fault: Finding) -> Finding:
         """What ended the reading, with the cause and fix that only this framework can tell."""
         return fault
+
+    def probe(self) -> Probe:
+        return Probe()
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the pipeline which epoch comes, from 0, as a training loop that resumes does."""

@@ -21,6 +21,7 @@ from pipeline_checks.api.resuming import assert_resumable
 from pipeline_checks.api.several import (
     assert_disjoint,
     assert_reproducible,
+    assert_same_data,
     assert_same_preprocessing,
     assert_shards_partition,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "assert_on_device",
     "assert_reproducible",
     "assert_resumable",
+    "assert_same_data",
     "assert_same_outputs",
     "assert_same_preprocessing",
     "assert_shards_partition",

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from pipeline_checks.adapters.models import facts_of
 from pipeline_checks.api.reading import (
     Check,
     Key,
@@ -37,9 +38,14 @@ class _Audit:
     """Reads pipelines in turn, and shares the time that is left among those still to come."""
 
     def __init__(
-        self, hints: Hints, checks: Sequence[UserCheck], seconds: float | None, pipelines: int
+        self,
+        hints: Hints,
+        checks: Sequence[UserCheck],
+        seconds: float | None,
+        pipelines: int,
+        compares_splits: bool,
     ) -> None:
-        self._hints, self._checks = hints, checks
+        self._hints, self._checks, self._compares_splits = hints, checks, compares_splits
         # size= and source= describe all the training data, not one rank or the validation data.
         self._other_hints = dataclasses.replace(hints, size=None, source=None)
         self._end = None if seconds is None else time.monotonic() + seconds
@@ -63,7 +69,13 @@ class _Audit:
 
     def check(self, name: str, pipeline: Any, plan: Plan, role: Role) -> Observed:
         """Read a pipeline, and run every check on it."""
-        custom = CustomChecks(self._checks)
+        custom, model = CustomChecks(self._checks), self._hints.model
+        plan = dataclasses.replace(
+            plan,
+            probes=True,
+            compares_splits=self._compares_splits,
+            steps_per_execution=model.steps_per_execution if model else 1,
+        )
         if self._checks:
             plan = dataclasses.replace(plan, visit=custom.visit)
         if self.shown:
@@ -130,6 +142,7 @@ def audit(
     shards: Sequence[Any] | None = None,
     rebuild: Callable[[], Any] | None = None,
     labels: str | int | bool | Sequence[str | int] | None = None,
+    model: Any = None,
     checks: Sequence[UserCheck] = (),
     augmented: bool = False,
     allow_nan: bool | Collection[object] = False,
@@ -156,6 +169,9 @@ def audit(
         rebuild: A function that makes the whole pipeline afresh. Two builds must be the same.
         labels: Which leaves are targets: a key, a position, a list of them, or False for none.
             By default they are the second item of the batch, or what is named like a label.
+        model: The Keras, PyTorch or Hugging Face model. It is only inspected: for a built-in
+            rescaling, its vocabulary, its classes, and whether its loss shifts the labels. With it
+            some warnings become findings, and others go away.
         checks: Your own functions, each called on every batch. A failed `assert`, or returning
             False, becomes a finding whose code is the function's name.
         augmented: True if the samples are meant to differ from epoch to epoch.
@@ -186,9 +202,8 @@ def audit(
     seconds = None if max_seconds is None else arguments.positive("max_seconds", max_seconds)
     checks, training = arguments.functions("checks", checks, "takes a batch"), role == "train"
     ignored, rows = _ignored(ignore, checks), source_of(source)
-    hints = Hints(
-        size, rows, key, arguments.labels(labels), augmented, arguments.nan_leaves(allow_nan)
-    )
+    facts, allowed = None if model is None else facts_of(model), arguments.nan_leaves(allow_nan)
+    hints = Hints(size, rows, key, arguments.labels(labels), augmented, allowed, facts)
     pipeline, validation = splits(pipeline, validation, validation_split, batch_size, training)
     pipelines = _named(pipeline, shards)
     if checks and any(isinstance(each, Recording) for each in (*pipelines.values(), validation)):
@@ -204,7 +219,7 @@ def audit(
         held_out = dataclasses.replace(reading, steps_per_epoch=validation_steps)
         plans["validation"] = held_out.plan(validation, 2, evaluating=True, optional_key=True)
 
-    run = _Audit(hints, checks, seconds, len(plans) + (2 if rebuild else 0))
+    run = _Audit(hints, checks, seconds, len(plans) + (2 if rebuild else 0), validation is not None)
     mains = [run.check(name, each, plans[name], Role(role)) for name, each in pipelines.items()]
     if (ranks := mains[pipeline is not None :]) and all(rank.readable for rank in ranks):
         run.add("", partition.partition(ranks, size, rows))
@@ -215,7 +230,7 @@ def audit(
         run.compare_builds(rebuild, lambda built: plan_of(built, min(epochs, 2)))
 
     report = Report.of(everything.folded(run.results, ignored), ignored, run.shown)
-    publishing.publish(run.shown)
+    publishing.publish(run.shown, [*report.findings, *report.warnings], data=True)
     events.publish(report)
     return report
 
@@ -237,6 +252,7 @@ def assert_healthy(
     shards: Sequence[Any] | None = None,
     rebuild: Callable[[], Any] | None = None,
     labels: str | int | bool | Sequence[str | int] | None = None,
+    model: Any = None,
     checks: Sequence[UserCheck] = (),
     augmented: bool = False,
     allow_nan: bool | Collection[object] = False,

@@ -134,7 +134,7 @@ def conclude(results: Iterable[Result], *shown: tuple[str, Observed]) -> None:
     results = quietly(results)
     findings = [dataclasses.replace(r, is_warning=False) for r in results if isinstance(r, Finding)]
     findings = findings or [_undecided(r) for r in results[:1] if isinstance(r, Unchecked)]
-    publishing.publish(shown)
+    publishing.publish(shown, findings)
     if findings:
         raise PipelineAssertionError(findings)
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from pipeline_checks.api.reading import Key, Reading, conclude, like, read_whole, source_of
-from pipeline_checks.checks import leakage, partition, sameness, skew
+from pipeline_checks.checks import leakage, partition, same_data, sameness, skew
 from pipeline_checks.checks.observed import Observed
+from pipeline_checks.checks.same_data.differences import Tolerance
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
-from pipeline_checks.recording import Recording
+from pipeline_checks.recording import Plan, Recording
 
 _NAMES = ("the first pipeline", "the second")
 
@@ -89,6 +93,59 @@ def assert_same_preprocessing(
     reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
     first, second = _read_both(a, b, reading, 2)
     conclude(skew.skew(first, second, _NAMES))
+
+
+@public
+def assert_same_data(
+    new: Any,
+    old: Any,
+    *,
+    ordered: bool = False,
+    rtol: float = 1e-5,
+    atol: float = 1e-6,
+    steps_per_epoch: int | None = None,
+    key: Key = None,
+    loop: str | None = None,
+    batched: bool | None = None,
+    timeout: float = 60,
+) -> None:
+    """Assert that a rewritten pipeline delivers the same samples as the old one, over one epoch.
+
+    The order, the batch size, the padding and the framework may differ. Samples that are not equal
+    bit for bit are compared within the tolerance, for which up to 512 MiB of each side is held.
+
+    Args:
+        new: The pipeline after the change.
+        old: The pipeline before it, or a recording of it.
+        ordered: True if the samples must also come in the same order.
+
+    Raises:
+        PipelineAssertionError: With `different-data`: the leaves that differ, in how many samples,
+            by how much and in what pattern. With `undecided` if too much would have to be held.
+
+    >>> x = np.random.default_rng(0).random((100, 8))
+    >>> pc.assert_same_data(np.split(x[::-1] + 1e-9, 4), np.split(x, 10))
+    >>> pc.assert_same_data(np.split(2 * x[::-1], 4), np.split(x, 10))
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: different-data: the new ... every value is doubled...
+    """
+    arguments.one_of("ordered", ordered, (True, False))
+    tolerance = Tolerance(
+        arguments.not_negative("rtol", rtol), arguments.not_negative("atol", atol)
+    )
+    reading = Reading(1, steps_per_epoch, key, loop, batched, timeout)
+    plans = [same_data.keeping_all(reading.plan(pipeline, 1)) for pipeline in (new, old)]
+
+    def side(name: str, pipeline: Any, plan: Plan) -> same_data.Side:
+        again = functools.partial(read_whole, pipeline, dataclasses.replace(plan, sample_bytes=1))
+        spent = isinstance(pipeline, Iterator | Recording)
+        return same_data.Side(name, read_whole(pipeline, plan), None if spent else again)
+
+    before = side("the old pipeline", old, plans[1])
+    after = side("the new pipeline", new, like(plans[0], before.observed))
+    with np.errstate(all="ignore"):
+        found = same_data.different_data(after, before, tolerance, ordered)
+    conclude([found] if found else [])
 
 
 @public

@@ -17,12 +17,25 @@ from pipeline_checks.checks import (
     skew,
 )
 from pipeline_checks.checks.observed import Observed, Result, Results, Role, suspect_for
+from pipeline_checks.checks.values import (
+    classes,
+    columns,
+    copies,
+    geometry,
+    mates,
+    overflow,
+    preparation,
+    ranges,
+    targets,
+    text,
+)
 from pipeline_checks.core.display import count
 from pipeline_checks.core.faults import AUDIT_CODES, FAULTS, FROZEN_ORDER, ORDER
 from pipeline_checks.core.findings import Finding, Unchecked
 
 Check = Callable[[Observed], Results]
 _SPLITS = ("the training data", "the validation data")
+_SAME_IN_BOTH_SPLITS = ("overflow", "bad-range", "bad-tokens", "bad-labels", "augmented-apart")
 _NEED_AN_EPOCH = ("missing-samples", "duplicate-samples", "non-finite", "pipeline-error")
 
 
@@ -37,15 +50,23 @@ _OF_ANY_DATA: tuple[Check, ...] = (
     content.finite,
     alignment.alignment,
     coverage.coverage,
+    overflow.overflow,
+    ranges.ranges,
+    text.text,
+    targets.targets,
+    geometry.geometry,
 )
 _OF_TRAINING_DATA: tuple[Check, ...] = (
     order.changing_order,
     mixing.mixing,
     skew.drift,
     augmentation.augmentation,
+    columns.target_leak,
+    mates.batch_dependence,
     _may_leak,
 )
 _OF_EVALUATION_DATA: tuple[Check, ...] = (sameness.stable_order,)
+_OF_TWO_SPLITS = (classes.classes, targets.blended_classes, preparation.preparation)
 
 
 def of_one(observed: Observed) -> Results:
@@ -68,10 +89,16 @@ def of_one(observed: Observed) -> Results:
 
 def of_splits(training: Sequence[Observed], validation: Observed) -> Results:
     """Every check that holds validation data against the training data of one or more ranks."""
-    for each in training:
-        yield from leakage.leakage(each, validation, _SPLITS)
-    if training[0].readable and validation.readable:
-        yield from skew.skew(training[0], validation, _SPLITS)
+    leaks = [result for each in training for result in leakage.leakage(each, validation, _SPLITS)]
+    yield from leaks
+    if not (training[0].readable and validation.readable):
+        return
+    if not any(isinstance(result, Finding) for result in leaks):
+        for each in training:
+            yield from copies.near_copies(each, validation) if each.readable else ()
+    yield from skew.skew(training[0], validation, _SPLITS)
+    for check in _OF_TWO_SPLITS:
+        yield from check(training[0], validation)
 
 
 def after_failed_reading(observed: Observed) -> Results:
@@ -126,7 +153,9 @@ def folded(results: Sequence[tuple[str, Result]], ignored: Collection[str]) -> l
     kept: dict[tuple[type, str, bool], Result] = {}
     for name, result in results:
         if not any(_explains(c, result, where in (name, "") or not name) for where, c in causes):
-            kind = (type(result), result.code, name == "validation")
+            # One function usually prepares the values of both splits, so that is one fault.
+            by_split = result.code not in _SAME_IN_BOTH_SPLITS and name == "validation"
+            kind = (type(result), result.code, by_split)
             kept.setdefault(kind, _labelled(name, result))
     place = {code: number for number, code in enumerate(AUDIT_CODES)}
     return sorted(kept.values(), key=lambda result: place.get(result.code, len(place)))

@@ -13,8 +13,9 @@ from pipeline_checks.checks import chance
 from pipeline_checks.checks.identity import View, traced_ids
 from pipeline_checks.checks.observed import KEY, Observed, Result, Results, blamed
 from pipeline_checks.checks.tally import among, distinct, matched
+from pipeline_checks.checks.values import evidence
 from pipeline_checks.core.display import count, listing
-from pipeline_checks.core.findings import Finding, Unchecked, finding_of
+from pipeline_checks.core.findings import Example, Finding, Unchecked, finding_of
 from pipeline_checks.recording.data import Epoch, Leaf, Place, step_of
 from pipeline_checks.recording.information import Information, enough_bits
 from pipeline_checks.recording.inputs import Inputs, inputs_of, stored_fingerprints
@@ -284,33 +285,42 @@ def _too_many(b: Observed, ours: np.ndarray, theirs: np.ndarray) -> bool:
     times = np.unique(ours, return_counts=True)[1]
     identical = float(times[times > 1].sum())
     lone_number = len(leaves := b.recording.per_sample) == 1 and leaves[0].scalar
-    if lone_number and not identical and distinct(theirs) == len(theirs):
+    if lone_number and not identical and distinct(theirs) == len(theirs) > 1:
         return True  # they are ids
     usual = min(1.0, max(identical + 2 * identical**0.5, 1) / len(ours))
     hits = int(among(theirs, ours).sum())
     large = hits >= min(2 * usual, (1 + usual) / 2) * len(theirs)
     # Copies of one sample all match or all fail, so they are one piece of evidence.
     different = np.unique(theirs)
-    evidence = chance.of_count(int(among(different, ours).sum()), len(different), usual)
-    return large and evidence > chance.CONVINCING
+    surprise = chance.of_count(int(among(different, ours).sum()), len(different), usual)
+    return large and surprise > chance.CONVINCING
+
+
+def _in_its_epoch(observed: Observed, position: int) -> tuple[int, int]:
+    """From a position among all epochs' samples, to the epoch's index and a position there."""
+    starts = np.cumsum([0, *(epoch.samples for epoch in observed.recording.epochs)])
+    index = int(starts.searchsorted(position, "right")) - 1
+    return index, position - int(starts[index])
 
 
 def _locate(observed: Observed, position: int) -> tuple[Place, str | None]:
-    """Where a position among the samples of all epochs is, and the name of the sample there."""
-    ends = np.cumsum([epoch.samples for epoch in observed.recording.epochs])
-    index = int(ends.searchsorted(position, "right"))
+    index, position = _in_its_epoch(observed, position)
     epoch = observed.recording.epochs[index]
-    position -= int(ends[index]) - epoch.samples
     return Place(index + 1, step_of(epoch.sizes, position)), epoch.sample_name(position)
+
+
+def _example(observed: Observed, position: int) -> Example:
+    index, position = _in_its_epoch(observed, position)
+    return evidence.example_at(observed, position, index)
 
 
 def _finding(a: Observed, b: Observed, names: tuple[str, str], match: _Match) -> Finding:
     positions = np.flatnonzero(match.shared)
     firsts = positions[np.sort(np.unique(match.theirs[positions], return_index=True)[1])]
-    pairs = [
-        (_locate(b, at), _locate(a, int((match.ours == match.theirs[at]).argmax())))
-        for at in firsts[:_NAMED].tolist()
+    positions_of_pairs = [
+        (at, int((match.ours == match.theirs[at]).argmax())) for at in firsts[:_NAMED].tolist()
     ]
+    pairs = [(_locate(b, there), _locate(a, here)) for there, here in positions_of_pairs]
     (there, _), (here, _) = pairs[0]
     total = count(distinct(match.theirs), "different sample")
     if match.is_stored and b.is_traced:
@@ -331,4 +341,10 @@ def _finding(a: Observed, b: Observed, names: tuple[str, str], match: _Match) ->
         message += f"\nShared: {'; '.join(named)}{more}."
     found = finding_of(_CODE, message, epoch=there.epoch, step=there.step)
     fix = found.fix + _SAME_SEED if match.is_stored else found.fix
-    return dataclasses.replace(found, fix=fix, is_warning=not match.is_sure)
+    examples = tuple(
+        dataclasses.replace(example, caption=f"{name}: {example.caption}")
+        for both in positions_of_pairs
+        for name, split, position in zip(names[::-1], (b, a), both)
+        for example in [_example(split, position)]
+    )
+    return dataclasses.replace(found, fix=fix, is_warning=not match.is_sure, examples=examples)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -12,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from pipeline_checks.adapters.base import Structure, Suspect
+from pipeline_checks.adapters.models import ModelFacts
 from pipeline_checks.adapters.origin import Origin
+from pipeline_checks.adapters.probe import Leaves, Stage
 from pipeline_checks.checks.identity import Identity, Kind, View, exact_identity
 from pipeline_checks.checks.inference import content_identity
 from pipeline_checks.checks.passes import Pass, passes_of
@@ -47,6 +50,8 @@ class Hints:
     labels: Sequence[object] | None = None
     augmented: bool = False
     allow_nan: bool | Collection[object] = False
+    model: ModelFacts | None = None
+    tokenizer: Any = None
 
 
 class MoreEpochs(Unchecked):
@@ -200,6 +205,21 @@ class Observed:
             return None
         reordered = any(store.reordered for store in self.origin.stores)
         return None if reordered else (np.unique(each.ids), each.ids)
+
+    @functools.cached_property
+    def stage_outputs(self) -> list[tuple[Stage, Leaves]]:
+        """A few samples after each stage. They are only made for a fault that has been found."""
+        probe = self.recording.probe
+        with contextlib.suppress(Exception):  # then the fault is reported without its stage
+            return list(probe.outputs()) if probe else []
+        return []
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        probe = self.recording.probe
+        if self.hints.tokenizer is not None or probe is None:
+            return self.hints.tokenizer
+        return probe.tokenizer()
 
     def finding(self, code: str, message: str, fix: str = "", *topics: str, **more: Any) -> Finding:
         """A finding, pinned on the first stage that fits `topics` (by default, its code)."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import numpy as np
 
 from pipeline_checks.adapters.fingerprint import scramble
 from pipeline_checks.checks import offenders
 from pipeline_checks.checks.identity import Kind
-from pipeline_checks.checks.observed import KEY, Observed, Result, suspect_for
+from pipeline_checks.checks.observed import KEY, Observed, Result, Role, suspect_for
 from pipeline_checks.checks.passes import Pass
 from pipeline_checks.checks.tally import Tally, among, batch_signatures, distinct, signature, tally
 from pipeline_checks.core.display import count
@@ -22,6 +23,7 @@ _FEW_IDENTICAL = 0.1  # scraped data sets hold a few percent of identical rows
 _TOP_UP = 0.1  # of the batches; a slice that overlaps the next puts a repeat into every batch
 _FEWEST_TO_COMPARE = 20
 _FEWEST_COPIED = 30  # so many rows do not all come an even number of times by chance
+_RARE_TAIL = math.log(1e5)
 _STILL_IDENTICAL = 0.6  # the share of identical rows that a dropped batch leaves together
 
 
@@ -48,6 +50,8 @@ def one_input(observed: Observed) -> Finding | None:
     first, leaves = observed.passes[0], observed.recording.per_sample
     varied = [leaf for leaf in leaves if np.ptp(first.hashes(leaf.path))]
     if len(first) < _FEWEST_TO_COMPARE or not 0 < len(varied) < len(leaves):
+        return None
+    if observed.role == Role.VALIDATION:  # rare features may all fall into the training data
         return None
     if not all(leaf.path in observed.label_paths and leaf.scalar for leaf in varied):
         return None
@@ -250,4 +254,7 @@ def _blank_tail(observed: Observed, each: Pass) -> int:
     is_tail = 1 < number < observed.batch_size and blank[-number:].all()
     # Rows that are blank in the data end a shuffled epoch by chance, but not every epoch.
     in_every_pass = all(_blank(observed, other)[-2:].all() for other in observed.passes)
-    return number if is_tail and in_every_pass else 0
+    # In a fixed order they do, so there the chance that all of them come last must be tiny.
+    is_fixed = all(np.array_equal(each.ids, other.ids) for other in observed.passes)
+    surprise = math.log(math.comb(len(each), number)) if is_tail else 0.0
+    return number if is_tail and in_every_pass and (not is_fixed or surprise > _RARE_TAIL) else 0

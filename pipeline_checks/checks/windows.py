@@ -8,7 +8,8 @@ from pipeline_checks.adapters.fingerprint import Rows, combine, fingerprints
 from pipeline_checks.checks.tally import among
 
 _RUN_VALUES = 8  # so many measurements in a row do not agree by chance
-_MOST_VALUES = 1 << 21
+_RUN_TOKENS = 24  # about a sentence
+_MOST_VALUES = 1 << 19
 _OVERLAPPING = 0.2
 
 
@@ -17,17 +18,20 @@ def stretches(rows: Rows) -> np.ndarray | None:
 
     A stretch that hardly varies, such as silence or padding, gets 0. None if these are no windows.
     """
-    if not isinstance(rows, np.ndarray) or rows.dtype.kind != "f" or rows.ndim not in (2, 3):
+    if not isinstance(rows, np.ndarray) or rows.ndim not in (2, 3) or not len(rows):
+        return None
+    is_text = rows.ndim == 2 and rows.dtype.kind == "i"
+    if not is_text and rows.dtype.kind != "f":
         return None
     rows = rows[: max(_MOST_VALUES // max(rows[:1].size, 1), 1)]
     samples, steps = rows.shape[:2]
-    run = max(3, -(-_RUN_VALUES // (rows.shape[2] if rows.ndim == 3 else 1)))
+    run = _RUN_TOKENS if is_text else max(3, -(-_RUN_VALUES // rows[0, 0].size))
     if steps <= run:
         return None
     each = fingerprints(rows.reshape(samples * steps, *rows.shape[2:])).reshape(samples, steps)
     shifted = [each[:, start : steps - run + 1 + start] for start in range(run)]
     ordered = np.sort(shifted, axis=0)
-    varied = (ordered[1:] != ordered[:-1]).sum(0) >= 0.75 * (run - 1)
+    varied = (ordered[1:] != ordered[:-1]).sum(0) >= (0.4 if is_text else 0.75) * (run - 1)
     hashes = combine(part.flatten() for part in shifted).reshape(varied.shape)
     return np.where(varied, hashes, 0)
 

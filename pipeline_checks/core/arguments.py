@@ -27,6 +27,12 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def not_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ValueError(f"{name} is {value!r}; pass a number of at least 0.")
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(
         value is choice or (isinstance(value, str) and value == choice) for choice in choices

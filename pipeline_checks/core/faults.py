@@ -44,6 +44,7 @@ class Symptom(enum.StrEnum):
     CHANGING_EVAL_CONTENT = "unstable-eval/content"
     IRREPRODUCIBLE_CONTENT = "irreproducible/content"
     DRAWS_BY_POSITION = "frozen-augmentation/position"
+    MOVED_APART = "augmented-apart/stage"
     UNEQUAL_SHAPES = "pipeline-error/shape"
     RESUMED_IN_ANOTHER_ORDER = "not-resumable/order"
 
@@ -52,6 +53,7 @@ COUNTS = ("duplicate-samples", "extra-samples", "missing-samples")
 COVERAGE = ("collapsed-sampler", *COUNTS)
 FROZEN_ORDER = ("unshuffled", "frozen-shuffle", "frozen-batches")
 ORDER = (*FROZEN_ORDER, "weak-shuffle")
+OF_VALUES = ("bad-range", "bad-labels", "label-mapping", "unseen-class", "target-leak")
 _RESHUFFLE = "draw a new permutation of the samples at the start of each epoch."
 
 # Causes come before what they can cause, and reports keep this order.
@@ -79,17 +81,22 @@ _TABLE = (
     Fault(
         "bad-shape", "the fields of a batch disagree, or its axes are wrong", Evidence.READING,
         "cut every field of a batch with the same indices.",
-        (*COVERAGE, "misaligned", "skew"),
+        (*COVERAGE, *OF_VALUES, "misaligned", "skew"),
     ),
     Fault(
         "aliased-batches", "fetching a batch overwrites an earlier one", Evidence.READING,
         "yield a new array each time, for example buffer.copy().",
-        (*COVERAGE, "misaligned"),
+        (*COVERAGE, *OF_VALUES, "misaligned"),
     ),
     Fault(
         "misaligned", "samples come with labels that are not their own", Evidence.IDS,
         "keep each sample and its label together: one file list, one shuffle, one set of indices.",
-        (*COUNTS, "unstable-eval"),
+        (*COUNTS, "unstable-eval", "label-mapping", "augmented-apart", "frozen-augmentation"),
+    ),
+    Fault(
+        "augmented-apart", "a picture moves, and its mask, boxes or points do not move with it",
+        Evidence.VALUES,
+        "draw each flip, crop and turn once, and apply that draw to the picture and its targets.",
     ),
     Fault(
         "leakage", "validation samples are also trained on", Evidence.IDS,
@@ -108,7 +115,7 @@ _TABLE = (
     Fault(
         "collapsed-sampler", "an epoch is drawn from a tenth of the samples or less", Evidence.IDS,
         "check the sampler's weights and the range of the indices that it draws.",
-        (*COUNTS, *ORDER, "skew"),
+        (*COUNTS, *ORDER, "skew", "bad-labels", "unseen-class", "target-leak"),
     ),
     Fault(
         "unstable-eval", "two passes over the evaluation data differ", Evidence.IDS,
@@ -131,6 +138,41 @@ _TABLE = (
     Fault(
         "non-finite", "a value is NaN or infinite", Evidence.VALUES,
         "look for a log of zero, a division by zero or an empty field.",
+    ),
+    Fault(
+        "overflow", "values wrapped round or saturated in a narrow type", Evidence.VALUES,
+        "compute in floats or a wider type, and clip before casting back.",
+        ("bad-tokens", "bad-labels", "skew"),
+    ),
+    Fault(
+        "bad-range", "inputs are scaled twice, not as the model expects, or are constant",
+        Evidence.VALUES,
+        "scale the inputs once, to the range that the model expects.",
+    ),
+    Fault(
+        "bad-tokens", "the tokens or their attention mask cannot be right", Evidence.VALUES,
+        "encode the text with the model's own tokenizer, and take the mask from it.",
+    ),
+    Fault(
+        "bad-labels", "the targets cannot be what the loss expects", Evidence.VALUES,
+        "check the stage that makes the labels.",
+        ("unseen-class",),
+    ),
+    Fault(
+        "label-mapping", "two splits number the classes differently", Evidence.STATISTICS,
+        "list the classes once, and give that list to both splits.",
+    ),
+    Fault(
+        "unseen-class", "validation has classes that training lacks", Evidence.VALUES,
+        "shuffle the samples before the split, or stratify it by class.",
+    ),
+    Fault(
+        "target-leak", "an input column is the target, or a function of it", Evidence.VALUES,
+        "remove that column from the inputs; for windows, end them before the target's step.",
+    ),
+    Fault(
+        "batch-dependent", "a sample's values depend on its batch mates", Evidence.VALUES,
+        "take the statistic for each sample, or once from the training data.",
     ),
     Fault(
         "skew", "training and validation data are prepared differently", Evidence.STATISTICS,
@@ -195,7 +237,7 @@ _TABLE = (
     ),
     Fault(
         "different-data", "two pipelines deliver different samples", Evidence.MEASUREMENT,
-        "make them deliver the same samples, or pass same_data=False.",
+        "find the stage that treats the samples differently.",
     ),
     Fault(
         "slower", "a pipeline is slower than its baseline", Evidence.MEASUREMENT,

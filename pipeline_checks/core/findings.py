@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,6 +13,21 @@ from pipeline_checks.core.faults import FAULTS
 from pipeline_checks.core.help import with_shared_arguments
 
 _DIAGRAM_WIDTH = 92
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One sample, as a report shows it. The arrays are height, width and channels."""
+
+    caption: str
+    picture: Any = None
+    mask: Any = None
+    coordinates: Any = None
+    """Its boxes or points."""
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """Its other leaves, by name."""
+    file: str | None = None
+    """What to show in place of a picture that was not kept."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,8 @@ class Finding:
     """What the pipeline raised, if it did."""
     is_warning: bool = False
     """True if some sound designs look the same, so that it fails only a strict check."""
+    examples: tuple[Example, ...] = field(default=(), compare=False, repr=False)
+    """Some of the samples that it is about, for the HTML report."""
 
     @property
     def stage(self) -> str | None:

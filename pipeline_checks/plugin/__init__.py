@@ -60,6 +60,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="append",
         help="write findings, plots and timings to FILE.html, or a summary to FILE.md (repeatable)",
     )
+    group.addoption(
+        "--pipeline-no-samples",
+        action="store_true",
+        help="keep pictures, texts and rows of the data out of the HTML report",
+    )
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:

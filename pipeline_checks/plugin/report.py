@@ -37,8 +37,8 @@ class Reporter:
         self._paths = list(dict.fromkeys(paths)) if writes else []
         for path in self._paths:
             _try_writing(path)
-        before, publishing.wanted = publishing.wanted, any(map(_is_page, paths))
-        config.add_cleanup(lambda: setattr(publishing, "wanted", before))
+        with_samples = not config.option.pipeline_no_samples
+        config.add_cleanup(publishing.want(any(map(_is_page, paths)), with_samples))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo) -> Generator[None, Any, Any]:

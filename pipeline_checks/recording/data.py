@@ -12,6 +12,7 @@ import numpy as np
 from pipeline_checks.adapters.base import Structure
 from pipeline_checks.adapters.fingerprint import Rows, combine
 from pipeline_checks.adapters.origin import Origin
+from pipeline_checks.adapters.probe import Probe
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.recording.layout import Path, name_of
@@ -56,7 +57,17 @@ class Samples:
         return len(self.positions)
 
 
-@dataclass
+class Moments(NamedTuple):
+    """Of each column of a table, over the first epoch."""
+
+    rows: int
+    low: np.ndarray
+    high: np.ndarray
+    sums: np.ndarray
+    squares: np.ndarray
+
+
+@dataclass(eq=False)
 class Leaf:
     """One leaf over all epochs. Each dict gives the place where its key was first seen."""
 
@@ -73,6 +84,7 @@ class Leaf:
     """For `NaN` and `inf`, how many samples have one."""
     padding: Padding | None = None
     sparse: bool = False
+    moments: Moments | None = None
     constant: bool = True
     """For a leaf with no batch axis: it is the same in every batch."""
 
@@ -122,6 +134,8 @@ class Epoch:
     origin: Origin | None = None
     """What the traced ids refer to. It is not pickled."""
     kept: Samples = field(default_factory=Samples)
+    signatures: np.ndarray | None = None
+    """For finding near copies: a short signature of each of the first samples' pictures."""
 
     @property
     def steps(self) -> int:
@@ -188,6 +202,8 @@ class Recording:
     """Why the samples have no traced ids, where this kind of pipeline can have them."""
     same_stores: bool = True
     """False if later epochs were built from other objects, whose rows may be other samples."""
+    probe: Probe | None = None
+    """Runs the pipeline's stages apart. Only the audit's own recordings have one."""
 
     @property
     def keyed(self) -> bool:

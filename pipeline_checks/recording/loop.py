@@ -202,6 +202,9 @@ class EpochLoop:
         fault = fault or self._fault
         recording.fault = fault and self._explained(fault)
         recording.cut = self.stopped and self._fault is None
+        if plan.probes and self._supply.adapter and not self.stopped:
+            with contextlib.suppress(Exception):  # the verdicts do not depend on it
+                recording.probe = self._supply.adapter.probe()
         return recording
 
 

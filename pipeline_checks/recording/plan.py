@@ -40,6 +40,11 @@ class Plan:
     """False if traced ids are enough, so that unchanged samples need not be fingerprinted."""
     sample_bytes: int = 64 << 20
     """The room for one epoch's whole samples. Enough for 100 images of 224 x 224 floats."""
+    most_samples: int = 4096
+    """So many whole samples give the share of anything to within a percent or two."""
+    compares_splits: bool = False
+    """Keep what it takes to find near copies in another split, and a scaler fitted twice."""
+    probes: bool = False
     evaluating: bool = False
     """Keras starts each evaluation on a new iterator."""
     whole_if_finite: bool = False

@@ -24,8 +24,9 @@ from pipeline_checks.recording.observers.base import (
 )
 from pipeline_checks.recording.observers.fingerprints import Fingerprints
 from pipeline_checks.recording.observers.ids import Ids
-from pipeline_checks.recording.observers.reservoir import MOST_SAMPLES, Reservoir
+from pipeline_checks.recording.observers.reservoir import Reservoir
 from pipeline_checks.recording.observers.shapes import Shapes
+from pipeline_checks.recording.observers.splits import SplitSummaries
 from pipeline_checks.recording.observers.statistics import Statistics
 from pipeline_checks.recording.plan import Plan
 
@@ -53,6 +54,7 @@ class Recorder:
         self._fingerprints: Fingerprints | None = None
         self._statistics: Statistics | None = None
         self._reservoir: Reservoir | None = None
+        self._splits: SplitSummaries | None = None
         self._epochs: list[Epoch] = []
         self._faults: dict[str, Finding] = {}
         self._waiting = _Waiting([])
@@ -119,7 +121,14 @@ class Recorder:
             if plan.keeps_values or not enough:
                 self._observe_values()
         aliasing = Aliasing(layout) if plan.keeps_values and not owned else None
-        observers = (self._ids, aliasing, self._fingerprints, self._statistics, self._reservoir)
+        observers = (
+            self._ids,
+            aliasing,
+            self._fingerprints,
+            self._statistics,
+            self._reservoir,
+            self._splits,
+        )
         self._observers = [observer for observer in observers if observer is not None]
         for observer in self._observers * (len(self._epochs) + 1):
             observer.begin_epoch()
@@ -145,7 +154,8 @@ class Recorder:
         room = _SAMPLES_TO_JUDGE_UNIQUENESS, _BYTES_TO_JUDGE_UNIQUENESS
         if plan.keeps_values:
             self._statistics = Statistics(leaves, plan.detail == "ranges", not structure.unchanged)
-            room = MOST_SAMPLES, plan.sample_bytes
+            room = plan.most_samples, plan.sample_bytes
+            self._splits = SplitSummaries(leaves) if plan.compares_splits else None
         self._reservoir = Reservoir(*room, expected, epochs=plan.keeps_values)
 
     def _hand_over_chunk(self) -> None:
@@ -209,6 +219,7 @@ class Recorder:
             tuple(complete) if len(complete) == len(zipped) else (),
             seen.origin if rows is not None else None,
             self._reservoir.of(number) if self._reservoir else Samples(),
+            self._splits.signatures() if self._splits and not number else None,
         )
 
     def recording(self, loop: str) -> Recording:

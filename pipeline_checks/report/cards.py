@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pipeline_checks.core.display import as_html, one_line
+from pipeline_checks.core.events import Record
 from pipeline_checks.core.findings import Finding
 
 _RED, _AMBER, _GREY = "#cf222e", "#bf8700", "#8c959f"
@@ -14,7 +15,7 @@ _LINE = "margin:8px 0"
 _STAGE = f"{_MONO};display:inline-block;margin:2px 0;padding:2px 8px;border-radius:5px"
 
 
-def finding_html(finding: Finding, *, failing: bool = True) -> str:
+def finding_html(finding: Finding, offenders: Sequence[Record] = (), failing: bool = True) -> str:
     """A warning is amber, and a finding that did not fail its test is grey."""
     colour = _AMBER if finding.is_warning else _RED if failing else _GREY
     headline, _, details = finding.message.partition("\n")
@@ -23,11 +24,34 @@ def finding_html(finding: Finding, *, failing: bool = True) -> str:
         parts.append(f'<pre style="{_LINE};{_MONO};overflow-x:auto">{as_html(details)}</pre>')
     if finding.stages:
         parts.append(f'<p style="{_LINE}">{_diagram(finding, colour)}</p>')
+    parts.append(samples_html(offenders))
     if finding.cause:
         parts.append(f'<p style="{_LINE}">{as_html(finding.cause)}</p>')
     if finding.fix:
         parts.append(f'<p style="{_LINE}"><b>Fix:</b> {as_html(finding.fix)}</p>')
     return f'<div style="{_CARD};border-left:4px solid {colour}">{"".join(parts)}</div>'
+
+
+def samples_html(samples: Sequence[Record]) -> str:
+    """Side by side, each with its picture, its other leaves and its name."""
+    tiles = "".join(map(_tile, samples))
+    return (
+        f'<div style="{_LINE};display:flex;flex-wrap:wrap;gap:12px">{tiles}</div>' if tiles else ""
+    )
+
+
+def _tile(sample: Record) -> str:
+    picture = f'<img alt="A sample" src="data:image/png;base64,{sample["image"]}">'
+    texts = "".join(
+        f"<div><b>{as_html(name)}</b> {as_html(text)}</div>"
+        for name, text in sample["texts"].items()
+    )
+    width = "width:160px" if sample["image"] else "flex:1 1 400px"
+    return (
+        f'<div style="{width};font-size:12px;overflow-wrap:anywhere">'
+        f"{picture if sample['image'] else ''}{texts}"
+        f'<div style="opacity:.7">{as_html(sample["caption"])}</div></div>'
+    )
 
 
 def _diagram(finding: Finding, colour: str) -> str:

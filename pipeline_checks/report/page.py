@@ -8,12 +8,15 @@ from importlib import resources
 
 from pipeline_checks.core.display import Table, as_html, count, listing, one_line
 from pipeline_checks.core.events import Record
+from pipeline_checks.core.findings import Finding
 from pipeline_checks.report.captions import caption
-from pipeline_checks.report.cards import finding_html, unchecked_html
+from pipeline_checks.report.cards import finding_html, samples_html, unchecked_html
 from pipeline_checks.report.run import HANDLED, Entry, Run, heading
 
 _MOST_PLOTS = 100
 _MOST_OPEN = 20
+_MOST_DATA = 3  # audits of one test
+_LEAVES = ("leaf", "sample's shape", "dtype", "range in a random part", "missing values")
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _INSTALL = "Plots need Matplotlib: pip install matplotlib (the `plot` extra). The rest is complete."
 _READING = (
@@ -120,15 +123,21 @@ def _gist(test: Entry) -> str:
 
 
 def _section(test: Entry, plots: _Plots) -> Iterator[str]:
-    for finding in test.raised:
-        yield finding_html(finding, failing=test.failed)
+    offenders = {record["message"]: record["samples"] for record in test.of_kind("offenders")}
+
+    def card(finding: Finding, failing: bool) -> str:
+        return finding_html(finding, offenders.get(finding.message, ()), failing)
+
+    yield from (card(finding, test.failed) for finding in test.raised)
     if test.error:
         yield f'<pre class="why">{as_html(test.error)}</pre>'
-    yield from map(finding_html, test.warnings)
+    yield from (card(warning, False) for warning in test.warnings)
     if handled := test.handled:
         yield f"<h3>{HANDLED}</h3>"
-        yield from (finding_html(finding, failing=False) for finding in handled)
+        yield from (card(finding, False) for finding in handled)
     yield unchecked_html(test.unchecked)
+    for data in test.of_kind("data")[:_MOST_DATA]:
+        yield from _data(data)
     for sketch, times in _distinct(test.of_kind("sketch")):
         name = "" if sketch["name"] == "pipeline" else f": {sketch['name']}"
         where = sketch["where"] + (f", and {count(times - 1, 'other')} alike" if times > 1 else "")
@@ -140,6 +149,16 @@ def _section(test: Entry, plots: _Plots) -> Iterator[str]:
         yield from (f"<p>{as_html(note)}</p>" for note in summary["notes"])
         yield plots.figure(summary)
     yield from (f"<p>{as_html(note)}</p>" for note in test.notes)
+
+
+def _data(data: Record) -> Iterator[str]:
+    for split in data["splits"]:
+        name = "" if split["name"] == "pipeline" else f": {split['name']}"
+        yield f"<h3>{as_html('Data' + name)} <small>{as_html(data['where'])}</small></h3>"
+        yield samples_html(split["samples"])
+        yield f'<div class="scroll">{Table(_LEAVES, split["leaves"]).html()}</div>'
+    if rows := data["classes"]:
+        yield f'<h3>Classes</h3><div class="scroll">{Table(rows[0], rows[1:]).html()}</div>'
 
 
 def _distinct(sketches: list[Record]) -> list[tuple[Record, int]]:

@@ -4,33 +4,57 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pipeline_checks.core import events
 
 if TYPE_CHECKING:
     from pipeline_checks.checks.observed import Observed
+    from pipeline_checks.core.findings import Finding
 
 wanted = False
-"""The plugin sets this while it collects for a page with plots."""
+"""Set while records are collected for a page with plots."""
+with_samples = True
+"""False if that page must hold none of the user's samples."""
 
 
-def publish(pipelines: Sequence[tuple[str, Observed]]) -> None:
-    """Publish a small record of each named pipeline. Nothing keeps the recordings."""
-    if not wanted or not pipelines:
+def want(page: bool, samples: bool) -> Callable[[], None]:
+    """Set both, and return the function that sets them back."""
+    before = {"wanted": wanted, "with_samples": with_samples}
+    globals().update(wanted=page, with_samples=samples)
+    return lambda: globals().update(before)
+
+
+def publish(
+    pipelines: Sequence[tuple[str, Observed]], findings: Sequence[Finding] = (), data: bool = False
+) -> None:
+    """Publish small records of the pipelines and the findings' offenders, but no recording."""
+    if not wanted or not (pipelines or findings):
         return
+    call, where = _caller()
+    try:
+        for record in _records(pipelines, findings, data):
+            events.publish({"call": call, "where": where, **record})
+    except Exception as error:  # asking for a report must not change a verdict
+        events.note(f"the plots for {call} were left out: {type(error).__name__}: {error}")
+
+
+def _records(
+    pipelines: Sequence[tuple[str, Observed]], findings: Sequence[Finding], data: bool
+) -> Iterator[events.Record]:
+    from pipeline_checks.report import samples
     from pipeline_checks.report.sketch import sketch
 
-    call, where = _caller()
     for name, observed in pipelines:
-        try:
-            drawn = sketch(observed)
-        except Exception as error:  # asking for a report must not change a verdict
-            events.note(f"the plots for {call} were left out: {type(error).__name__}: {error}")
-            continue
-        if drawn:
-            events.publish({"kind": "sketch", "name": name, "call": call, "where": where, **drawn})
+        if drawn := sketch(observed):
+            yield {"kind": "sketch", "name": name, **drawn}
+    for finding in findings:
+        if with_samples and finding.examples:
+            cards = samples.cards(finding.examples)
+            yield {"kind": "offenders", "message": finding.message, "samples": cards}
+    if data and (record := samples.data(pipelines, with_samples)):
+        yield record
 
 
 def _caller() -> tuple[str, str]:

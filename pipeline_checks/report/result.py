@@ -76,7 +76,10 @@ class Report:
         return "\n\n".join(filter(None, [*parts, "\n".join(map(one_line, self._footnotes()))]))
 
     def _repr_html_(self) -> str:
-        cards = "".join(map(finding_html, [*self.findings, *self.warnings]))
+        from pipeline_checks.report import samples
+
+        found = [*self.findings, *self.warnings]
+        cards = "".join(finding_html(each, samples.cards(each.examples)) for each in found)
         footnotes = "".join(f"<p>{as_html(line)}</p>" for line in self._footnotes())
         return in_notebook(
             f"<p><b>{self._headline()}</b></p>{cards}{unchecked_html(self.unchecked)}{footnotes}"

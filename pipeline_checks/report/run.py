@@ -84,7 +84,11 @@ class Run:
     @property
     def shown(self) -> list[Entry]:
         """The tests with something to show, failures first."""
-        chosen = [t for t in self.tests if t.failed or t.has_text or t.of_kind("sketch")]
+        chosen = [
+            test
+            for test in self.tests
+            if test.failed or test.has_text or test.of_kind("sketch") or test.of_kind("data")
+        ]
         return sorted(chosen, key=lambda test: OUTCOMES.index(test.outcome))
 
 

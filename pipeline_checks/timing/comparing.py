@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from pipeline_checks.checks.same_data import Side, different_data
+from pipeline_checks.checks.same_data.differences import Tolerance
+from pipeline_checks.checks.tally import signature, tally
 from pipeline_checks.core import arguments, events
 from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
@@ -116,32 +121,29 @@ def _check_names(variants: Any, baseline: str | None, step: Steps) -> str:
 
 
 def _require_same_data(runners: Mapping[str, Runner], baseline: str) -> None:
-    def samples(ids: Any) -> collections.Counter[int]:
-        return collections.Counter(ids.tolist())
-
-    base, findings = runners[baseline], []
-    expected = samples(base.ids)
-    for name, runner in runners.items():
-        strangers = (samples(runner.ids) - expected).total()
-        cause, fix = "", "make them deliver the same samples, or pass same_data=False."
-        if runner.samples != base.samples:
-            message = (
-                f"{name!r} delivers {count(runner.samples, 'sample')}, and {baseline!r} delivers "
-                f"{base.samples:,}."
-            )
-        elif strangers:
-            message = (
-                f"{name!r} differs from {baseline!r} in {strangers:,} of its "
-                f"{count(runner.samples, 'sample')}."
-            )
-            if any(samples(each.read().ids) != samples(each.ids) for each in (base, runner)):
-                cause = (
-                    "The samples also change from pass to pass, as with random augmentation, or "
-                    "with a shuffle whose pass is cut short."
-                )
-                fix = "pass key= (batch to ids) for the first, or else same_data=False."
-        else:
-            continue
-        findings.append(Finding("different-data", message, fix, cause))
-    if findings:
+    """The warm-up's fingerprints settle the usual case. Only a mismatch is read again."""
+    base = runners[baseline]
+    differing = [name for name in runners if signature(runners[name].ids) != signature(base.ids)]
+    found = (_difference(name, runners[name], baseline, base) for name in differing)
+    if findings := [finding for finding in found if finding]:
         raise PipelineAssertionError(findings)
+
+
+def _difference(name: str, runner: Runner, baseline: str, base: Runner) -> Finding | None:
+    fix = "make them deliver the same samples, or pass same_data=False."
+    if runner.keyed and runner.samples == base.samples:
+        other = tally(runner.ids, base.ids).missing.count
+        message = (
+            f"{name!r} differs from {baseline!r} in the keys of {other:,} of its "
+            f"{count(runner.samples, 'sample')}."
+        )
+        return Finding("different-data", message, fix)
+    new, old = (
+        Side(repr(title), each.observe(), each.observe)
+        for title, each in ((name, runner), (baseline, base))
+    )
+    with np.errstate(all="ignore"):
+        found = different_data(new, old, Tolerance(), ordered=False)
+    if found and found.cause:
+        fix = "pass key= (batch to ids) for the first, or else same_data=False."
+    return found and dataclasses.replace(found, fix=fix)

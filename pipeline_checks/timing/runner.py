@@ -10,10 +10,12 @@ import numpy as np
 
 from pipeline_checks.adapters import is_factory
 from pipeline_checks.adapters.devices import Destination
+from pipeline_checks.checks.observed import Observed
+from pipeline_checks.checks.same_data import keeping_all
 from pipeline_checks.core import arguments
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
-from pipeline_checks.recording import record
+from pipeline_checks.recording import Plan, read, record
 from pipeline_checks.recording.data import Epoch
 from pipeline_checks.recording.deadline import Deadline, Stalled
 from pipeline_checks.timing.passes import Guard, Loop, Pass, Step, StepError
@@ -41,7 +43,7 @@ class Runner:
         if step is not None:
             arguments.function("step", step, "takes a batch")
         self._pipeline, self._name, self._steps_name = pipeline, name, steps_name
-        self._stepped = step is not None
+        self._stepped, self.keyed = step is not None, key is not None
         self._steps = arguments.whole_or_none(steps_name, steps)
         self._timeout = arguments.positive("timeout", timeout)
         self._reading: dict[str, Any] = {"key": key, "batched": batched, "timeout": timeout}
@@ -122,6 +124,11 @@ class Runner:
         if fault:
             raise self._ran_out(epoch.steps)
         return epoch
+
+    def observe(self) -> Observed:
+        """One pass with its values, to find out how it differs from another pipeline's."""
+        options = {**self._reading, "detail": "values", "steps_per_epoch": self._steps}
+        return Observed(read(self._pipeline, keeping_all(Plan(twin=False, **options))))
 
     def _guarded(self, run: Callable[[Guard], Pass], seconds: float) -> Pass:
         try:

@@ -14,8 +14,10 @@ import tensorflow as tf
 
 from pipeline_checks.adapters.base import Adapter, Feed, Structure, Suspect, Tensor
 from pipeline_checks.adapters.origin import Trace
+from pipeline_checks.adapters.probe import Probe
 from pipeline_checks.adapters.tensorflow import diagnosis, functions, private, stages
 from pipeline_checks.adapters.tensorflow.errors import with_sample_name, without_boilerplate
+from pipeline_checks.adapters.tensorflow.probe import DatasetProbe
 from pipeline_checks.adapters.tensorflow.reading import Bundler, TensorFlowFeed
 from pipeline_checks.adapters.tensorflow.stages import Chain
 from pipeline_checks.adapters.tensorflow.tags import Twin
@@ -111,6 +113,9 @@ class DatasetAdapter(Adapter):
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
         return (item, None) if self._twin is None else self._twin.unpack(item)
+
+    def probe(self) -> Probe:
+        return Probe() if self._twin is None else DatasetProbe(self._chain)
 
     def explain(self, fault: Finding) -> Finding:
         fault = without_boilerplate(fault)

@@ -26,7 +26,7 @@ from pipeline_checks.adapters.tensorflow.stages import (
     shuffles_inside,
     upstream,
 )
-from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.faults import FAULTS, Symptom
 
 _ENOUGH_TO_SHUFFLE = 2
 _TOKENS: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -271,6 +271,7 @@ def _randomness(chain: Chain) -> Iterator[Suspect]:
             yield Suspect(
                 (Symptom.CHANGING_EVAL_CONTENT,), at, cause, "augment the training data only."
             )
+            yield Suspect((Symptom.MOVED_APART,), at, cause, FAULTS["augmented-apart"].fix)
             if parallel(node):
                 cause = f"The threads of {_named(node)} reach one generator in a varying order."
             yield Suspect(

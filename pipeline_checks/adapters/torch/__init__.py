@@ -14,8 +14,10 @@ from torch.utils import data
 from pipeline_checks.adapters import state, stores
 from pipeline_checks.adapters.base import Adapter, SparseRow, Structure, Tensor, sparse_rows
 from pipeline_checks.adapters.origin import Trace
+from pipeline_checks.adapters.probe import Probe
 from pipeline_checks.adapters.python import cannot_end
 from pipeline_checks.adapters.torch import diagnosis
+from pipeline_checks.adapters.torch.probe import LoaderProbe
 from pipeline_checks.adapters.torch.twin import Twin, base_of, can_copy
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
@@ -105,6 +107,9 @@ class DataLoaderAdapter(Adapter):
         _shut_down(loader._iterator)
         loader._iterator = None
         return True
+
+    def probe(self) -> Probe:
+        return LoaderProbe(self.pipeline)
 
     def explain(self, fault: Finding) -> Finding:
         return self._twin.explain(fault) if self._twin else fault

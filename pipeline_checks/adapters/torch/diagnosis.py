@@ -122,6 +122,12 @@ def _workers(loader: Any, sampler: Any) -> Iterator[Suspect]:
             f"Every worker starts with the same copy of the generator dataset{kept[0]}.",
             "make it anew in worker_init_fn, seeded with get_worker_info().seed.",
         )
+    yield Suspect(
+        (Symptom.MOVED_APART,),
+        DATASET,
+        "A random transform makes a new draw each time it is called.",
+        "pass the picture and its targets to one call, as tv_tensors to a v2 transform.",
+    )
     if hasattr(sys.modules.get("datasets"), "Features"):
         from pipeline_checks.adapters.huggingface import dataset_suspects
 

@@ -16,7 +16,6 @@ from pipeline_checks.recording.data import Samples
 from pipeline_checks.recording.layout import Path
 from pipeline_checks.recording.observers.base import Chunk, Observer, bytes_of, joined
 
-MOST_SAMPLES = 4096  # the share of anything is then known to within a percent or two
 _FEWEST_SAMPLES = 4
 _SLACK = 1.5  # more are held between thinnings, so that thinning is rare
 _HIGHEST = 2**64 - 1

@@ -1,0 +1,76 @@
+"""`model=` turns warnings into findings, or takes them away."""
+
+import numpy as np
+import pytest
+
+import pipeline_checks as pc
+from fixtures import real
+from tests.support import batches, table
+
+TEXTS = real.sentences()[:200]
+IDS = real.encoded(TEXTS, TEXTS)
+
+
+def texts(labels):
+    arrays = {"input_ids": IDS, "attention_mask": (IDS != 0) * 1, "labels": labels}
+    pairs = batches(tuple(arrays.values()))
+    return lambda epoch: (dict(zip(arrays, batch)) for batch in pairs(epoch))
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(255, ["bad-range"]), (1, [])])
+def test_a_keras_model_that_rescales(verdict, scale, expected):
+    keras = pytest.importorskip("keras")
+    layers = keras.layers
+    model = keras.Sequential(
+        [keras.Input((32, 32, 3)), layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(2)]
+    )
+    before, (x, y) = model.get_weights(), real.tiles()
+    assert verdict((np.float32(x / scale), y), model=model) == expected
+    assert all(map(np.array_equal, before, model.get_weights()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "prepare", "expected"),
+    [
+        ("sparse_categorical_crossentropy", lambda y: y, []),
+        ("sparse_categorical_crossentropy", lambda y: y + 1, ["bad-labels"]),
+        ("sparse_categorical_crossentropy", lambda y: np.eye(4)[y], ["bad-labels"]),
+        ("categorical_crossentropy", lambda y: y, ["bad-labels"]),
+        ("categorical_crossentropy", lambda y: np.eye(4)[y], []),
+        ("mse", lambda y: y + 1, []),
+    ],
+)
+def test_labels_against_a_keras_loss(verdict, loss, prepare, expected):
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(4)])
+    model.compile(loss=loss)
+    x, y = table()
+    assert verdict((x, prepare(y)), model=model) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "expected"),
+    [(5000, 4, []), (99, 4, ["bad-tokens"]), (5000, 3, ["bad-labels"])],
+)
+def test_a_torch_model_has_an_embedding_and_classes(verdict, rows, classes, expected):
+    nn = pytest.importorskip("torch").nn
+    model = nn.Sequential(nn.EmbeddingBag(rows, 8), nn.Linear(8, classes))
+    assert verdict(batches((IDS, np.arange(200) % 4)), model=model) == expected
+
+
+def test_a_hugging_face_model_says_whether_it_shifts_labels(verdict):
+    transformers = pytest.importorskip("transformers")
+    gpt = transformers.GPT2Config(vocab_size=5000, n_embd=8, n_layer=1, n_head=1)
+    bart = transformers.BartConfig(vocab_size=5000, d_model=16, decoder_layers=1)
+    shifts, does_not = transformers.GPT2LMHeadModel(gpt), transformers.BartForCausalLM(bart)
+    plain = np.where(IDS, IDS, -100)
+    shifted = np.c_[plain[:, 1:], np.full(200, -100)]
+    assert verdict(texts(shifted)) == ["bad-labels?"]
+    assert verdict(texts(shifted), model=shifts) == ["bad-labels"]
+    assert verdict(texts(shifted), model=does_not) == []
+    assert verdict(texts(plain), model=shifts) == []
+
+
+def test_what_is_no_model_is_refused():
+    with pytest.raises(TypeError, match="model is a str; pass a Keras"):
+        pc.audit(table(), model="resnet")

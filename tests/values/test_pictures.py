@@ -1,0 +1,111 @@
+"""Ranges, overflow, masks and boxes. Each fault stands beside a sound design that looks like it."""
+
+import numpy as np
+import pytest
+
+import pipeline_checks as pc
+from fixtures import real
+
+MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+
+
+@pytest.mark.parametrize(
+    ("prepare", "expected"),
+    [
+        (lambda x: x / 255 / 255, ["bad-range"]),
+        (lambda x: (x / 255 / 255 - MEAN) / DEVIATION, ["bad-range"]),
+        (lambda x: (x - MEAN) / DEVIATION, ["bad-range"]),
+        (lambda x: (x.astype("uint8") + np.uint8(90)).astype("float32"), ["overflow"]),
+        (lambda x: x, []),
+        (lambda x: (x / 255 - MEAN) / DEVIATION, []),
+        (lambda x: x[..., ::-1] - np.float32([103.9, 116.8, 123.7]), []),
+        (lambda x: np.clip(x + 90, 0, 255), []),
+        (lambda x: np.float32(x > 128), []),
+    ],
+)
+def test_the_range_of_pixels(load, verdict, prepare, expected):
+    x, y = real.tiles()
+    assert verdict(load((prepare(x.astype("float32")), y))) == expected
+
+
+def test_the_stage_that_divides_again_is_named():
+    tf = pytest.importorskip("tensorflow")
+    data = tf.data.Dataset.from_tensor_slices(real.tiles()).shuffle(999)
+
+    def to_float(x, y):
+        return tf.image.convert_image_dtype(x, "float32"), y
+
+    def rescale(x, y):
+        return x / 255, y
+
+    (finding,) = pc.audit(data.map(to_float).map(rescale).batch(32)).findings
+    assert finding.code == "bad-range" and "rescale" in finding.stage
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_mask_must_be_flipped_with_its_picture(load, verdict, together):
+    rng = np.random.default_rng(0)
+
+    def flip(sample):
+        first, second = rng.random(2) < 0.5
+        draws = first, first if together else second
+        return tuple(part[:, ::-1] if draw else part for part, draw in zip(sample, draws))
+
+    assert verdict(load(real.scenes()[:2], flip)) == ([] if together else ["augmented-apart"])
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_mask_must_be_shifted_with_its_picture(load, verdict, together):
+    rng = np.random.default_rng(0)
+
+    def shift(sample):
+        top, left = rng.integers(0, 17, 2)
+        moved = [np.pad(x, [(8, 8), (8, 8), (0, 0)][: x.ndim], "edge") for x in sample]
+        image, mask = (x[top : top + 48, left : left + 48] for x in moved)
+        return image, mask if together else sample[1]
+
+    assert verdict(load(real.scenes()[:2], shift)) == ([] if together else ["augmented-apart"])
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_boxes_must_be_flipped_with_their_picture(load, verdict, together):
+    rng, (images, _, boxes) = np.random.default_rng(0), real.scenes()
+
+    def flip(sample):
+        if rng.random() < 0.5:
+            return sample
+        mirrored = np.float32([48, 0, 48, 0]) + sample["boxes"][:, [2, 1, 0, 3]] * [-1, 1, -1, 1]
+        moved = mirrored.astype("float32") if together else sample["boxes"]
+        return {"image": sample["image"][:, ::-1], "boxes": moved}
+
+    found = verdict(load({"image": images, "boxes": boxes}, flip))
+    assert found == ([] if together else ["augmented-apart"])
+
+
+@pytest.mark.parametrize(
+    ("prepare", "expected"),
+    [
+        (lambda m: (m + np.roll(m, 1, 2) + np.roll(m, 1, 1) + 0.0) / 3, ["bad-labels"]),
+        (lambda m: np.float32(m / 255), ["bad-labels"]),
+        (lambda m: m * 0, ["bad-labels"]),
+        (lambda m: np.where(m != np.roll(m, 1, 2), 255, m), []),  # outlines that are ignored
+        (lambda m: ((m > 0) * 1.0 + np.roll(m > 0, 1, 2)) / 2, []),  # a soft binary mask
+    ],
+)
+def test_the_values_of_masks(load, verdict, prepare, expected):
+    images, masks, _ = real.scenes()
+    assert verdict(load((images, prepare(masks)))) == expected
+
+
+def test_autoencoders_and_depth_maps_are_sound(load, verdict):
+    images = real.scenes()[0]
+    assert verdict(load((images, images))) == []
+    assert verdict(load((images, images.mean(3, keepdims=True) ** 2))) == []
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(6, ["overflow?"]), (1, [])])
+def test_sound_that_wraps_round(load, verdict, gain, expected):
+    rng = np.random.default_rng(0)
+    tones = np.sin(np.arange(2000) * rng.uniform(0.01, 0.06, (64, 1)) + rng.random((64, 1)))
+    sounds = (tones * 9000 + rng.normal(0, 50, tones.shape)).astype("int16") * np.int16(gain)
+    assert verdict(load((np.float32(sounds / 32768), np.arange(64) % 2))) == expected

@@ -1,0 +1,107 @@
+"""Classes, columns, scalers and windows, on the data that scikit-learn ships."""
+
+import numpy as np
+import pytest
+from sklearn import datasets
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
+
+import pipeline_checks as pc
+from fixtures import real
+
+
+def shuffled(name):
+    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(x))
+    return x[order].astype("float32"), y[order]
+
+
+def both(load, x, y, x_held_out, y_held_out):
+    return {"pipeline": load((x, y)), "validation": load((x_held_out, y_held_out), shuffle=False)}
+
+
+@pytest.mark.parametrize("name", ["digits", "wine", "breast_cancer", "diabetes"])
+def test_real_tables_are_sound(load, verdict, name):
+    x, y = shuffled(name)
+    cut = len(x) * 3 // 4
+    assert verdict(**both(load, x[:cut], y[:cut], x[cut:], y[cut:])) == []
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "expected"),
+    [
+        (lambda y: y, lambda y: (y + 3) % 10, ["label-mapping"]),
+        (lambda y: y[::-1], lambda y: y, ["misaligned"]),
+        (lambda y: np.minimum(y, 8), lambda y: y, ["unseen-class?"]),
+        (lambda y: np.eye(10)[y] * 0.9 + 0.01, lambda y: np.eye(10)[y], []),
+    ],
+)
+def test_the_classes_of_two_splits(load, verdict, training, validation, expected):
+    x, y = shuffled("digits")
+    splits = both(load, x[:1300], training(y[:1300]), x[1300:], validation(y[1300:]))
+    assert verdict(**splits) == expected
+
+
+def test_fit_holds_out_the_last_class_of_sorted_arrays(verdict):
+    x, y = shuffled("digits")
+    order = np.argsort(y)
+    assert verdict((x[order], y[order]), validation_split=0.2) == ["unseen-class"]
+    assert verdict((x, y), validation_split=0.2) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "expected"),
+    [
+        ("diabetes", lambda y, noise: 0.01 * y - 1, ["target-leak"]),
+        ("diabetes", lambda y, noise: np.log(y), ["target-leak?"]),
+        ("diabetes", lambda y, noise: y + 10 * noise, []),
+        ("breast_cancer", lambda y, noise: 1 - y, ["target-leak"]),
+        ("breast_cancer", lambda y, noise: y ^ (noise > 2), []),
+    ],
+)
+def test_a_column_that_follows_the_target(load, verdict, name, column, expected):
+    x, y = shuffled(name)
+    added = column(y, np.random.default_rng(0).normal(size=len(y)))
+    assert verdict(load((np.c_[x, added].astype("float32"), y))) == expected
+
+
+@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
+@pytest.mark.parametrize("fitted_again", [True, False])
+def test_one_scaler_serves_both_splits(load, verdict, scaler, fitted_again):
+    x, y = shuffled("breast_cancer")
+    ours, theirs = scaler().fit(x[:400]), scaler().fit(x[400:] if fitted_again else x[:400])
+    splits = both(load, ours.transform(x[:400]), y[:400], theirs.transform(x[400:]), y[400:])
+    assert verdict(**splits) == (["skew"] if fitted_again else [])
+
+
+@pytest.mark.parametrize("by_time", [True, False])
+def test_overlapping_windows_must_be_split_by_time(load, verdict, by_time):
+    windows = np.lib.stride_tricks.sliding_window_view(real.brightness(), 25)
+    windows = windows if by_time else np.random.default_rng(0).permutation(windows)
+    x, y = windows[:, :-1, None].copy(), windows[:, -1].copy()
+    found = verdict(**both(load, x[:1920], y[:1920], x[1920:], y[1920:]))
+    assert found == ([] if by_time else ["leakage"])
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+def test_scaling_by_the_whole_batch_is_a_warning_at_its_stage(axis):
+    tf = pytest.importorskip("tensorflow")
+
+    def by_peak(x, y):
+        return x / tf.reduce_max(x, axis, keepdims=True), y
+
+    data = tf.data.Dataset.from_tensor_slices(shuffled("breast_cancer")).shuffle(999, seed=0)
+    report = pc.audit(data.batch(16).map(by_peak))
+    found = [(each.code, "by_peak" in each.stage) for each in report.warnings]
+    assert (report.findings, found) == ([], [] if axis else [("batch-dependent", True)])
+
+
+def test_a_collate_function_that_standardises_each_batch(verdict):
+    torch = pytest.importorskip("torch")
+
+    def collate(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return (x - x.mean(0)) / x.std(0), y
+
+    samples = list(zip(*shuffled("breast_cancer")))
+    loader = torch.utils.data.DataLoader(samples, 16, True, collate_fn=collate)
+    assert verdict(loader) == ["batch-dependent?"]

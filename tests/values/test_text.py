@@ -1,0 +1,65 @@
+"""Tokens, attention masks and the labels of language models."""
+
+import numpy as np
+import pytest
+
+from fixtures import real
+
+TEXTS = real.sentences()[:900]
+IDS = real.encoded(TEXTS, TEXTS)
+MASK = (IDS != 0).astype("int64")
+LABELS = np.where(MASK, IDS, -100)
+ENDS = np.where(IDS == 0, 2, IDS)
+RANDOM = np.random.default_rng(0).random(IDS.shape)
+CASES = {
+    "a causal model": ({}, []),
+    "masked tokens": (
+        {
+            "input_ids": np.where(RANDOM < 0.15, 4999 * MASK, IDS),
+            "labels": np.where(RANDOM < 0.15, LABELS, -100),
+        },
+        [],
+    ),
+    "a masked prompt": ({"labels": np.where(np.arange(32) < 5, -100, LABELS)}, []),
+    "padded with the end token": ({"input_ids": ENDS}, []),
+    "padded on the left": (
+        {"input_ids": IDS[:, ::-1], "attention_mask": MASK[:, ::-1], "labels": LABELS[:, ::-1]},
+        [],
+    ),
+    "padding counts": ({"labels": IDS}, ["bad-labels"]),
+    "the end token is masked": (
+        {"input_ids": ENDS, "labels": np.where(ENDS == 2, -100, ENDS)},
+        ["bad-labels"],
+    ),
+    "every label is masked": ({"labels": LABELS * 0 - 100}, ["bad-labels"]),
+    "shifted": ({"labels": np.c_[LABELS[:, 1:], LABELS[:, :1] * 0 - 100]}, ["bad-labels?"]),
+    "attention on padding": ({"attention_mask": MASK * 0 + 1}, ["bad-tokens"]),
+    "an inverted mask": ({"attention_mask": 1 - MASK}, ["bad-tokens"]),
+    "unknown words": (
+        {"input_ids": np.where(RANDOM < 0.8, MASK, IDS), "labels": np.arange(len(IDS)) % 2},
+        ["bad-tokens"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_batch_for_a_language_model(load, verdict, case):
+    changes, expected = CASES[case]
+    sound = {"input_ids": IDS, "attention_mask": MASK, "labels": LABELS}
+    assert verdict(load({**sound, **changes})) == expected
+
+
+@pytest.mark.parametrize("own_vocabulary", [True, False])
+def test_validation_needs_the_vocabulary_of_training(load, verdict, own_vocabulary):
+    train, held_out = TEXTS[:700], TEXTS[700:]
+    theirs = real.encoded(held_out, held_out if own_vocabulary else train)
+    validation = load((theirs, np.arange(200) % 2), shuffle=False)
+    found = verdict(load((real.encoded(train, train), np.arange(700) % 2)), validation=validation)
+    assert found == (["skew"] if own_vocabulary else [])
+
+
+@pytest.mark.parametrize(("stored", "expected"), [("int16", ["overflow"]), ("int32", [])])
+def test_ids_in_too_narrow_a_type(load, verdict, stored, expected):
+    spread = np.where(IDS > 2, IDS * 7919 % 50_000 + 3, IDS)
+    batch = {"input_ids": spread.astype(stored).astype("int64"), "attention_mask": MASK}
+    assert verdict(load(batch)) == expected
