@@ -19,9 +19,12 @@ LAYERS = [
     "checks",
     "timing",
     "report",
+    "watching",
     "api",
+    "command",
     "plugin",
     "__init__",
+    "__main__",
 ]
 FRAMEWORKS = {"tensorflow", "keras", "torch", "jax", "grain", "datasets", "pandas"}
 USERS_TEST = f"""
@@ -57,7 +60,12 @@ def test_imports_go_one_way():
         for package, *inside in imports(path):
             if package == "pipeline_checks" and inside:
                 assert LAYERS.index(inside[0]) <= LAYERS.index(layer), (path, inside)
-            assert package not in FRAMEWORKS or layer in ("adapters", "timing", "plugin"), (
+            assert package not in FRAMEWORKS or layer in (
+                "adapters",
+                "timing",
+                "command",
+                "plugin",
+            ), (
                 path,
                 package,
             )

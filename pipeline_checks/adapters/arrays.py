@@ -130,6 +130,9 @@ class ArraysAdapter(Adapter):
     def use_twin(self, scope: Scope, with_contents: bool) -> None:
         self.origin = Origin([self._store], np.arange(self.rows.start, self.rows.stop))
 
+    def twin_is_harmless(self) -> bool:
+        return True
+
     def open(self) -> Iterator[Any]:
         order = np.arange(self.rows.start, self.rows.stop)
         if self._shuffle:

@@ -128,6 +128,14 @@ class Adapter:
         `with_contents` asks for `Trace.stored` also where the rows are known.
         """
 
+    def has_batches_like(self, other: Any) -> bool:
+        """Whether `other` is a pipeline that the same loop could read in place of this one."""
+        return False
+
+    def twin_is_harmless(self) -> bool:
+        """Whether reading a twin runs none of the user's Python code, and advances nothing."""
+        return False
+
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
         """The batch in an item from `open`, as the user's loop would get it, and its ids."""
         return item, None

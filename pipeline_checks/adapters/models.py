@@ -29,9 +29,12 @@ class ModelFacts:
     shifts_labels: bool | None = None
     is_hugging_face: bool = False
     steps_per_execution: int = 1
+    tokenizer: Any = None
 
 
 def facts_of(model: Any) -> ModelFacts:
+    if isinstance(model, ModelFacts):
+        return model
     keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
     if keras and isinstance(model, keras.Layer):
         return _of_keras(model)

@@ -25,6 +25,7 @@ from pipeline_checks.api.several import (
     assert_same_preprocessing,
     assert_shards_partition,
 )
+from pipeline_checks.api.watching import watch
 from pipeline_checks.checks.spec import Spec
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, Unchecked
 from pipeline_checks.recording import Recording
@@ -76,4 +77,5 @@ __all__ = [
     "from_session",
     "profile",
     "record",
+    "watch",
 ]

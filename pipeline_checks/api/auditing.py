@@ -2,127 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
-import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from pipeline_checks.adapters.models import facts_of
+import numpy as np
+
+from pipeline_checks.adapters.training import EPOCHS, Training, trainings_of
+from pipeline_checks.api.audit_steps import run_audit
 from pipeline_checks.api.reading import (
-    Check,
     Key,
-    Reading,
-    examine,
-    like,
-    nothing,
-    quietly,
-    source_of,
 )
-from pipeline_checks.api.splits import splits
-from pipeline_checks.checks import everything, partition, sameness
-from pipeline_checks.checks.custom import CustomChecks, UserCheck, code_of
-from pipeline_checks.checks.observed import Hints, Observed, Result, Role, named_by
-from pipeline_checks.core import arguments, events
-from pipeline_checks.core.display import listing
-from pipeline_checks.core.faults import AUDIT_CODES
+from pipeline_checks.checks.custom import UserCheck
+from pipeline_checks.core import events, scope, settings
 from pipeline_checks.core.findings import PipelineAssertionError, public
 from pipeline_checks.core.help import with_shared_arguments
-from pipeline_checks.recording import Plan, Recording
-from pipeline_checks.report import publishing
 from pipeline_checks.report.result import Report
 
-_READING_SHARE = 0.75  # of the budget; judging what was read takes time too
-
-
-class _Audit:
-    """Reads pipelines in turn, and shares the time that is left among those still to come."""
-
-    def __init__(
-        self,
-        hints: Hints,
-        checks: Sequence[UserCheck],
-        seconds: float | None,
-        pipelines: int,
-        compares_splits: bool,
-    ) -> None:
-        self._hints, self._checks, self._compares_splits = hints, checks, compares_splits
-        # size= and source= describe all the training data, not one rank or the validation data.
-        self._other_hints = dataclasses.replace(hints, size=None, source=None)
-        self._end = None if seconds is None else time.monotonic() + seconds
-        self._left = pipelines
-        self.results: list[tuple[str, Result]] = []
-        self.shown: list[tuple[str, Observed]] = []
-
-    def add(self, name: str, results: Iterable[Result]) -> None:
-        self.results += [(name, result) for result in quietly(results)]
-
-    def _read(
-        self, name: str, pipeline: Any, plan: Plan, check: Check, hints: Hints, role: Role
-    ) -> Observed:
-        if self._end is not None:
-            share = _READING_SHARE * (self._end - time.monotonic()) / self._left
-            plan = dataclasses.replace(plan, seconds=max(share, 0.01))
-        self._left -= 1
-        observed, results = examine(pipeline, plan, check, hints, role)
-        self.add(name, [*results, *everything.after_failed_reading(observed)])
-        return observed
-
-    def check(self, name: str, pipeline: Any, plan: Plan, role: Role) -> Observed:
-        """Read a pipeline, and run every check on it."""
-        custom, model = CustomChecks(self._checks), self._hints.model
-        plan = dataclasses.replace(
-            plan,
-            probes=True,
-            compares_splits=self._compares_splits,
-            steps_per_execution=model.steps_per_execution if model else 1,
-        )
-        if self._checks:
-            plan = dataclasses.replace(plan, visit=custom.visit)
-        if self.shown:
-            plan = like(plan, self.shown[0][1])
-        hints = self._hints if name == "pipeline" else self._other_hints
-        if role == Role.VALIDATION:
-            hints = dataclasses.replace(hints, augmented=False)
-        observed = self._read(name, pipeline, plan, everything.of_one, hints, role)
-        if not self.shown:
-            _labels_must_exist(observed)
-        self.shown.append((name, observed))
-        self.add(name, custom.findings())
-        return observed
-
-    def compare_builds(self, rebuild: Callable[[], Any], plan_of: Callable[[Any], Plan]) -> None:
-        builds = []
-        for _ in range(2):
-            built = rebuild()
-            plan, hints = plan_of(built), self._other_hints
-            builds.append(self._read("a new build", built, plan, nothing, hints, Role.TRAIN))
-        if all(build.readable for build in builds):
-            self.add("", sameness.same_runs(builds))
-
-
-def _labels_must_exist(observed: Observed) -> None:
-    leaves = observed.recording.leaves.values()
-    for name in (observed.hints.labels or ()) if leaves else ():
-        if not named_by(name, leaves):
-            raise ValueError(
-                f"labels names {name!r}, which the batch lacks; pass a key or a position of "
-                f"{listing((leaf.name for leaf in leaves), last='or')}."
-            )
-
-
-def _ignored(ignore: Collection[str], checks: Sequence[UserCheck]) -> set[str]:
-    codes = {ignore} if isinstance(ignore, str) else set(ignore)
-    for code in codes:
-        arguments.one_of("a code in ignore", code, [*AUDIT_CODES, *map(code_of, checks)])
-    return codes
-
-
-def _named(pipeline: Any, shards: Sequence[Any] | None) -> dict[str, Any]:
-    if pipeline is None and shards is None:
-        raise TypeError("There is nothing to audit; pass a pipeline, or shards=.")
-    ranks = [] if shards is None else arguments.shards(shards)
-    named = {} if pipeline is None else {"pipeline": pipeline}
-    return {**named, **{f"rank {number}": each for number, each in enumerate(ranks)}}
+_STEPS_OF_A_STREAM = 500  # make an epoch where only the trainer's max_steps ends the data
 
 
 @public
@@ -158,6 +55,10 @@ def audit(
     left open. To fail a test, use `assert_healthy`.
 
     Args:
+        pipeline: What the training loop reads: a `tf.data.Dataset`, a `DataLoader`, a Keras
+            `PyDataset`, `(x, y)` arrays, any other iterable of batches, or a function that returns
+            one for each epoch. A Lightning data module or a Hugging Face `Trainer` gives its own
+            loaders and model.
         role: "train", or "eval" for data that must come exactly once and in a stable order.
         size: The number of samples in one pass. With `shards`, of all ranks together.
         validation: The validation pipeline, or `(x, y)` arrays. It is audited over 2 passes, in
@@ -193,45 +94,28 @@ def audit(
     >>> print(report.findings[0])
     leakage: 10 of the 50 different samples of the validation data, over all passes, are also in...
     """
-    # Every argument is checked before anything is read.
-    arguments.one_of("role", role, ("train", "eval"))
-    arguments.whole("epochs", epochs)
-    arguments.whole_or_none("validation_steps", validation_steps)
-    if rebuild is not None:
-        arguments.function("rebuild", rebuild, "makes the whole pipeline afresh")
-    seconds = None if max_seconds is None else arguments.positive("max_seconds", max_seconds)
-    checks, training = arguments.functions("checks", checks, "takes a batch"), role == "train"
-    ignored, rows = _ignored(ignore, checks), source_of(source)
-    facts, allowed = None if model is None else facts_of(model), arguments.nan_leaves(allow_nan)
-    hints = Hints(size, rows, key, arguments.labels(labels), augmented, allowed, facts)
-    pipeline, validation = splits(pipeline, validation, validation_split, batch_size, training)
-    pipelines = _named(pipeline, shards)
-    if checks and any(isinstance(each, Recording) for each in (*pipelines.values(), validation)):
-        raise TypeError("A recording holds no batches for checks=; pass the pipeline itself.")
-    reading = Reading(None, steps_per_epoch, key, loop, batched, timeout)
-    expected = size if size is not None or not rows else rows.size
-
-    def plan_of(each: Any, epochs: int, **more: Any) -> Plan:
-        return reading.plan(each, epochs, size=expected, evaluating=not training, **more)
-
-    plans = {name: plan_of(each, epochs, needs_several=True) for name, each in pipelines.items()}
-    if validation is not None:
-        held_out = dataclasses.replace(reading, steps_per_epoch=validation_steps)
-        plans["validation"] = held_out.plan(validation, 2, evaluating=True, optional_key=True)
-
-    run = _Audit(hints, checks, seconds, len(plans) + (2 if rebuild else 0), validation is not None)
-    mains = [run.check(name, each, plans[name], Role(role)) for name, each in pipelines.items()]
-    if (ranks := mains[pipeline is not None :]) and all(rank.readable for rank in ranks):
-        run.add("", partition.partition(ranks, size, rows))
-    if validation is not None:
-        other = run.check("validation", validation, plans["validation"], Role.VALIDATION)
-        run.add("", everything.of_splits(mains, other))
-    if rebuild is not None and mains[0].readable:
-        run.compare_builds(rebuild, lambda built: plan_of(built, min(epochs, 2)))
-
-    report = Report.of(everything.folded(run.results, ignored), ignored, run.shown)
-    publishing.publish(run.shown, [*report.findings, *report.warnings], data=True)
+    given = dict(locals())
+    del given["pipeline"]
+    trainings = trainings_of(pipeline, model)
+    if trainings is None:
+        report = run_audit(pipeline, **given)
+    else:
+        given["max_seconds"] = max_seconds and max_seconds / len(trainings)
+        report = Report.merged([audit_training(each, **given) for each in trainings])
     events.publish(report)
+    return report
+
+
+def audit_training(training: Training, **given: Any) -> Report:
+    """`given` has arguments of `audit`, which go before those that the training itself tells."""
+    defaults = {name: each.default for name, each in inspect.signature(audit).parameters.items()}
+    own = {**vars(training), **{k: v for k, v in given.items() if v is not defaults[k]}}
+    most_steps = own.pop("most_steps")
+    with scope.entered():
+        report = run_audit(**{**defaults, **own})
+        if most_steps and any(finding.code == "never-ends" for finding in report.findings):
+            steps = int(np.clip(most_steps // EPOCHS, 1, _STEPS_OF_A_STREAM))
+            report = run_audit(**{**defaults, **own, "steps_per_epoch": steps, "loop": "stream"})
     return report
 
 
@@ -281,7 +165,7 @@ def assert_healthy(
     """
     given = dict(locals())
     del given["strict"]
-    report = audit(**given)
+    report, strict = audit(**given), strict or settings.in_force().strict
     if failures := [*report.findings, *(report.warnings if strict else ())]:
         raise PipelineAssertionError(failures)
 

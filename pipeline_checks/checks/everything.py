@@ -13,6 +13,7 @@ from pipeline_checks.checks import (
     leakage,
     mixing,
     order,
+    partition,
     sameness,
     skew,
 )
@@ -90,6 +91,8 @@ def of_one(observed: Observed) -> Results:
 def of_splits(training: Sequence[Observed], validation: Observed) -> Results:
     """Every check that holds validation data against the training data of one or more ranks."""
     leaks = [result for each in training for result in leakage.leakage(each, validation, _SPLITS)]
+    if len(training) > 1 and partition.have_own_splits(training):
+        leaks = [partition.blamed_on_splits(r) if isinstance(r, Finding) else r for r in leaks]
     yield from leaks
     if not (training[0].readable and validation.readable):
         return
@@ -113,6 +116,10 @@ def _out_of_time(observed: Observed) -> Results:
     epochs = observed.recording.epochs
     read = count(sum(epoch.samples for epoch in epochs), "sample")
     needs = "more max_seconds= (or, without that, a larger timeout=)"
+    if not epochs[0].steps and observed.role != Role.VALIDATION:
+        fix = "look for a wait that nothing ends; if it only starts slowly, raise the budget."
+        yield Finding("stalls", "no batch came in the time that max_seconds allows.", fix)
+        return
     if len(epochs) > 1:
         yield Unchecked("runs-out", f"time ran out in epoch {len(epochs)}.", needs)
         return

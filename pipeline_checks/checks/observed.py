@@ -51,7 +51,6 @@ class Hints:
     augmented: bool = False
     allow_nan: bool | Collection[object] = False
     model: ModelFacts | None = None
-    tokenizer: Any = None
 
 
 class MoreEpochs(Unchecked):
@@ -216,10 +215,10 @@ class Observed:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        probe = self.recording.probe
-        if self.hints.tokenizer is not None or probe is None:
-            return self.hints.tokenizer
-        return probe.tokenizer()
+        model, probe = self.hints.model, self.recording.probe
+        if model and model.tokenizer is not None:
+            return model.tokenizer
+        return probe.tokenizer() if probe else None
 
     def finding(self, code: str, message: str, fix: str = "", *topics: str, **more: Any) -> Finding:
         """A finding, pinned on the first stage that fits `topics` (by default, its code)."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline_checks.checks import coverage
-from pipeline_checks.checks.observed import KEY, Observed, Results
+from pipeline_checks.checks.observed import KEY, Observed, Result, Results
 from pipeline_checks.checks.passes import Pass, epochs_as_passes
 from pipeline_checks.checks.tally import among, distinct, signature, tally
 from pipeline_checks.core.display import count, listing
@@ -31,9 +31,6 @@ def partition(
     allow_repeated: int = 0,
 ) -> Results:
     first, ranks = shards[0], len(shards)
-    if any(shard.recording.cut for shard in shards):
-        yield Unchecked("shard-overlap", "the ranks were not read to the end.", "more max_seconds=")
-        return
     hints = dataclasses.replace(first.hints, size=size, source=source)
     whole = dataclasses.replace(first, recording=_merged(shards), hints=hints)
     if first.training and not first.asserting:
@@ -47,14 +44,41 @@ def partition(
         # The ranks may each have listed the data in an order of their own.
         found = _overlap(shards, whole.by_content, allow_repeated)
         shared = [result for result in found if isinstance(result, Finding)]
-    yield from shared
+    yield from (_with_own_splits(result, shards) for result in shared)
     yield from _same_length(shards)
-    if not whole.size:
+    if any(map(_is_partial, shards)):
+        yield Unchecked("shard-overlap", "the ranks were not read to the end.", "more max_seconds=")
+    elif not whole.size:
         if not first.asserting:
             reason = "the number of samples is not known."
             yield whole.unchecked("missing-samples", reason, "size=", "source=")
     elif not shared:
         yield from _covered(whole, whole.size, allow_dropped, allow_repeated)
+
+
+def _is_partial(shard: Observed) -> bool:
+    """Whether its reading was ended before the last epoch's data was."""
+    recording, length = shard.recording, shard.structure.length
+    return recording.cut or (recording.steps_per_epoch or length or 0) < (length or 0)
+
+
+def have_own_splits(shards: Sequence[Observed]) -> bool:
+    """Whether the ranks' samplers divide different parts of the same data."""
+    origins = [shard.origin for shard in shards if shard.origin and shard.structure.total]
+    if len(origins) < len(shards) or any(origin.order is None for origin in origins):
+        return False
+    return len({signature(origin.expected()) for origin in origins}) > 1  # type: ignore[arg-type]
+
+
+def _with_own_splits(result: Result, shards: Sequence[Observed]) -> Result:
+    is_found = isinstance(result, Finding) and have_own_splits(shards)
+    return blamed_on_splits(result) if is_found else result  # type: ignore[arg-type]
+
+
+def blamed_on_splits(found: Finding) -> Finding:
+    cause = "The ranks have split the data differently, so each trains on another part of it."
+    fix = "make the split with the same seed on every rank, before any seed that depends on it."
+    return dataclasses.replace(found, cause=cause, fix=fix, stages=(), at=None)
 
 
 def _repeated_and_missing(whole: Observed, each: Pass, size: int) -> tuple[int, int]:
@@ -176,7 +200,7 @@ def _overlap(shards: Sequence[Observed], whole: Observed, allowed: int) -> Resul
             f"in epoch {number} the ranks deliver {count(shared, 'sample')} that another rank also "
             f"does{': ' if pairs else ''}{listing(pairs)}."
         )
-        if lost > 0:
+        if lost > 0 and not any(map(_is_partial, shards)):
             message += f" {lost:,} go to no rank."
         if shared < len(shards):
             fix = f"if a sampler pads the ranks to one length, pass allow_repeated={shared}."
@@ -195,7 +219,12 @@ def _padded_differently(shards: Sequence[Observed]) -> bool:
 def _same_length(shards: Sequence[Observed]) -> Results:
     for number, epochs in enumerate(zip(*(shard.recording.epochs for shard in shards)), 1):
         steps = [epoch.steps for epoch in epochs]
-        if len(set(steps)) > 1:
+        # A rank whose reading was cut has only shown that it takes at least so many steps.
+        ended = [n for n, e, s in zip(steps, epochs, shards) if e.complete or not _is_partial(s)]
+        lengths = [shard.structure.length or 0 for shard in shards]
+        if not ended and all(lengths) and shards[0].recording.cut:
+            steps = ended = lengths
+        if ended and min(ended) < max(steps):
             yield finding_of(
                 "uneven-shards",
                 f"in epoch {number} the ranks take {listing(f'{n:,}' for n in steps)} steps.",

@@ -165,6 +165,7 @@ _TABLE = (
     Fault(
         "unseen-class", "validation has classes that training lacks", Evidence.VALUES,
         "shuffle the samples before the split, or stratify it by class.",
+        ("skew",),
     ),
     Fault(
         "target-leak", "an input column is the target, or a function of it", Evidence.VALUES,

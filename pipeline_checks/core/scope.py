@@ -39,3 +39,8 @@ def entered() -> Iterator[Scope]:
         scope = Scope(cleanup)
         cleanup.callback(_current.reset, _current.set(scope))
         yield scope
+
+
+def is_entered() -> bool:
+    """Whether one of the public functions is running in this thread."""
+    return _current.get(None) is not None

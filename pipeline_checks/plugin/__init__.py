@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pipeline_checks.plugin import bridge, markers, results, shutdown, workers
+from pipeline_checks.plugin import accepted, bridge, markers, results, shutdown, workers
 from pipeline_checks.timing import host
 
 if TYPE_CHECKING:
@@ -27,6 +27,11 @@ def _tolerance(text: str) -> float:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("pipeline-checks", "input pipeline checks")
+    group.addoption(
+        "--pipeline-watch",
+        action="store_true",
+        help="audit the data of whatever trains inside the tests, and fail them on a finding",
+    )
     group.addoption(
         "--pipeline-against",
         metavar="REF",
@@ -83,6 +88,13 @@ def pytest_configure(config: pytest.Config) -> None:
     }
     if hasattr(config.option, "benchmark_disable"):
         parts["bridge"] = bridge.Bridge(config)
+    found, folder = accepted.load(config)
+    if any(found):
+        parts["accepted"] = accepted.Accepted(config, parts["results"], found, folder)
+    if config.option.pipeline_watch:
+        from pipeline_checks.plugin.watch import Watch
+
+        parts["watch"] = Watch()
     if config.option.pipeline_compare is not None:
         from pipeline_checks.plugin.saved import SavedRun
 

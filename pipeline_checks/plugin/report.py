@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import datetime
 import json
-import os
-import platform
 from collections.abc import Generator
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -16,10 +11,10 @@ import pytest
 from pipeline_checks.core.display import one_line
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
 from pipeline_checks.plugin.results import Results
-from pipeline_checks.report import publishing
-from pipeline_checks.report.markdown import markdown
+from pipeline_checks.report import files, publishing
 from pipeline_checks.report.run import OUTCOMES, Entry, Run
 
+_OPTION = "--pipeline-report"
 _MOST_ERROR = 500
 
 
@@ -32,13 +27,17 @@ class Reporter:
         self._places: dict[str, tuple[str, int, str]] = {}
         self._said: list[tuple[str, bool]] = []
         """Lines for the terminal, and whether each is a warning."""
-        paths = [_path(config, name) for name in config.option.pipeline_report]
         writes = not (hasattr(config, "workerinput") or config.option.collectonly)
-        self._paths = list(dict.fromkeys(paths)) if writes else []
-        for path in self._paths:
-            _try_writing(path)
+        folder, names = config.invocation_params.dir, config.option.pipeline_report
+        try:
+            paths = [files.checked_path(folder, name, _OPTION, (".html", ".md")) for name in names]
+            self._paths = list(dict.fromkeys(paths)) if writes else []
+            for path in self._paths:
+                files.try_writing(path, _OPTION)
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
         with_samples = not config.option.pipeline_no_samples
-        config.add_cleanup(publishing.want(any(map(_is_page, paths)), with_samples))
+        config.add_cleanup(publishing.want(any(map(files.is_page, paths)), with_samples))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo) -> Generator[None, Any, Any]:
@@ -75,19 +74,13 @@ class Reporter:
         tests = sorted(self._tests.values(), key=lambda test: self._places[test.name])
         for test in tests:
             test.records = self._results.by_test.get(test.name, [])
-        run = Run(tests, _about(), _stopped(session, exitstatus))
+        run = Run(tests, files.about(), _stopped(session, exitstatus))
         for path in self._paths:
-            if _is_page(path):
-                from pipeline_checks.report.page import page
-
-                text, problems = page(run)
-            else:
-                text, problems = markdown(run), []
+            text, problems = files.text_of(run, path)
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text, encoding="utf-8")
+                files.write(path, text)
             except OSError as error:
-                self._said.append((_cannot_write(path, error), True))
+                self._said.append((files.cannot_write(path, _OPTION, error), True))
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
             else:
                 self._said += [(f"pipeline report: {path}", False), *((p, True) for p in problems)]
@@ -96,37 +89,6 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line, warning in self._said:
             terminalreporter.line(one_line(line), yellow=warning)
-
-
-def _is_page(path: Path) -> bool:
-    return path.suffix.lower() == ".html"
-
-
-def _path(config: pytest.Config, name: str) -> Path:
-    path = config.invocation_params.dir / os.path.expanduser(name)
-    if path.suffix.lower() not in (".html", ".md"):
-        raise pytest.UsageError(
-            f"--pipeline-report is {name!r}; pass a file name that ends in .html, for a page with "
-            "plots, or in .md, for a summary."
-        )
-    return path
-
-
-def _try_writing(path: Path) -> None:
-    """An earlier report stays as it is, and no empty one is left."""
-    try:
-        if not path.parent.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        new = not os.path.lexists(path)
-        path.open("a").close()
-        if new:
-            path.unlink()
-    except OSError as error:
-        raise pytest.UsageError(f"{_cannot_write(path, error)} Pass another path.") from None
-
-
-def _cannot_write(path: Path, error: OSError) -> str:
-    return f"--pipeline-report cannot write {one_line(path)}: {error.strerror}."
 
 
 def _findings(error: BaseException) -> list[Finding]:
@@ -154,13 +116,3 @@ def _stopped(session: pytest.Session, status: int) -> str:
     ended = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
     early = session.shouldfail or session.shouldstop or status not in ended
     return "The run was stopped early, so tests may be missing." if early else ""
-
-
-def _about() -> str:
-    now = datetime.datetime.now(datetime.UTC)
-    try:
-        product = f"pipeline-checks {metadata.version('pipeline-checks')}"
-    except metadata.PackageNotFoundError:
-        product = "pipeline-checks"
-    system = f"{platform.system()} {platform.machine()}"
-    return f"{now:%Y-%m-%d %H:%M} UTC, {product}, Python {platform.python_version()}, {system}"

@@ -7,17 +7,19 @@ interrupts it. Native code ignores interrupts, so it is read on a thread that ca
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import queue
 import signal
+import sys
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from pipeline_checks.adapters.base import Adapter, Feed
+from pipeline_checks.recording import interrupts
 from pipeline_checks.recording.children import ChildErrors
 
 _T = TypeVar("_T")
@@ -101,6 +103,9 @@ class Deadline:
         self._end = math.inf if seconds is None else time.monotonic() + seconds
         self._since: float | None = None
         self._signalled = False
+        self._interrupts = 0
+        """How often the present call has been interrupted."""
+        self._tracer = sys.gettrace()
         self._children = ChildErrors(lambda: self._since is not None)
 
     @property
@@ -125,8 +130,10 @@ class Deadline:
         if _SIGNAL and self._signalled:
             signal.signal(_SIGNAL, self._previous or signal.SIG_DFL)
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, _: int, frame: types.FrameType | None) -> None:
         if self._overdue(self._since):
+            if self._interrupts > 1:
+                self._tracer = interrupts.raise_in_handlers(frame, Stalled, Deadline.call.__code__)
             raise Stalled
 
     def _watch(self) -> None:
@@ -134,11 +141,11 @@ class Deadline:
         while not self._done.wait(pause):
             pause = _POLL_SECONDS
             if self._overdue(self._since):
+                self._interrupts += 1
                 if _SIGNAL and self._signalled:
                     signal.pthread_kill(self._caller, _SIGNAL)
                 else:
-                    caller, error = ctypes.c_ulong(self._caller), ctypes.py_object(Stalled)
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(caller, error)
+                    interrupts.raise_in_thread(self._caller, Stalled)
                 pause = 3 * _GRACE_SECONDS  # time to clean up, before the next interrupt
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
@@ -149,17 +156,26 @@ class Deadline:
                 raise Stalled
             self._children.raise_held()
             result = function(*arguments)
+            if self._interrupts:  # the pipeline has caught the interrupt, and gone on
+                raise Stalled
             if self._signalled:
                 self._children.watch()
             return result
         finally:
             self._since = None
+            if self._interrupts > 1:
+                sys.settrace(self._tracer)
+            self._interrupts = 0
 
     def drain(self, feed: Feed) -> Iterator[Any]:
         """What `feed` gives. It is read one or two items ahead, while the caller works."""
         items: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(1)
         stop = threading.Event()
 
+        # This keeps its own time. The watchdog would interrupt the clean-up, and leave files open.
+        if self._overdue(outer := self._since):
+            raise Stalled
+        self._since = None
         reader, item = _start(lambda: _produce(feed, items, stop), "reader"), None
         try:
             while True:
@@ -178,6 +194,7 @@ class Deadline:
             if item is not _END:
                 hurry = reader.is_alive() or self.spent  # it is stuck, or there is no time left
                 _wait_for(_release(feed.release), _GRACE_SECONDS if hurry else _CLOSING_SECONDS)
+            self._since = outer
 
     def _next(self, items: queue.Queue[_T], feed: Feed) -> _T:
         since, self.pending = time.monotonic(), 0

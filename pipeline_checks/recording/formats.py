@@ -31,7 +31,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         for path, rows in examples.items()
         if rows is not None
     }
-    size = min(map(len, values.values()), default=0)
+    size = min([state["epochs"][0].samples, *map(len, values.values())]) if values else 0
     for epoch in state["epochs"]:
         first = epoch is state["epochs"][0]
         kept = Samples(np.arange(size), {path: rows[:size] for path, rows in values.items()})

@@ -45,6 +45,8 @@ class Plan:
     compares_splits: bool = False
     """Keep what it takes to find near copies in another split, and a scaler fitted twice."""
     probes: bool = False
+    loop_has_batches: bool = False
+    """The user's loop gets each batch too, and may change it in place."""
     evaluating: bool = False
     """Keras starts each evaluation on a new iterator."""
     whole_if_finite: bool = False

@@ -1,4 +1,4 @@
-"""One line of progress for a long read or measurement, on a terminal only."""
+"""One line of progress for a long read or measurement."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ import time
 
 QUIET_SECONDS = 3.0
 _EVERY_SECONDS = 0.25
+_LOG_SECONDS = 10
 _CLEAR = "\r\x1b[K"
+
+in_logs = False
+"""Whether to write a line now and then where there is no terminal. The command sets this."""
 
 
 def _open_terminal() -> int | None:
@@ -40,7 +44,9 @@ class Progress:
         if self._terminal is None:
             self._terminal = _open_terminal()
             if self._terminal is None:
-                self._due = float("inf")
+                self._due = now + _LOG_SECONDS if in_logs else float("inf")
+                if in_logs:
+                    print(f"pipeline-checks: {text}", file=sys.stderr, flush=True)
                 return
             os.write(self._terminal, b"\n")  # keep off the line that pytest is writing
         self._due = now + _EVERY_SECONDS

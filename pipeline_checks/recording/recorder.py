@@ -120,7 +120,8 @@ class Recorder:
             enough = bool(key) or (bool(traced) and structure.unchanged and not plan.needs_content)
             if plan.keeps_values or not enough:
                 self._observe_values()
-        aliasing = Aliasing(layout) if plan.keeps_values and not owned else None
+        may_be_refilled = not (owned or plan.loop_has_batches)
+        aliasing = Aliasing(layout) if plan.keeps_values and may_be_refilled else None
         observers = (
             self._ids,
             aliasing,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from pipeline_checks.core.display import as_html, count, in_notebook, listing, one_line
@@ -61,6 +61,15 @@ class Report:
             list(notes),
         )
 
+    @classmethod
+    def merged(cls, reports: Sequence[Report]) -> Report:
+        """What several audits found, with what they have in common only once."""
+        parts = (
+            list(dict.fromkeys(item for report in reports for item in getattr(report, each.name)))
+            for each in fields(cls)
+        )
+        return cls(*parts)
+
     def _headline(self) -> str:
         warnings = f", {count(len(self.warnings), 'warning')}" if self.warnings else ""
         return count(len(self.findings), "finding") + warnings
@@ -90,6 +99,7 @@ class Report:
             "kind": "report",
             "findings": [finding._record_() for finding in self.findings],
             "warnings": [finding._record_() for finding in self.warnings],
+            "ignored": [finding.code for finding in self.ignored],
             "unchecked": [str(each) for each in self.unchecked],
             "notes": self._footnotes(),
         }

@@ -9,8 +9,8 @@ from tests.support import batches, codes, fails, table
 X, Y = table(400)
 
 
-def test_there_are_24_codes():
-    assert len(set(AUDIT_CODES)) == 24
+def test_there_are_33_codes():
+    assert len(set(AUDIT_CODES)) == 33
 
 
 def test_each_pipeline_is_read_once():

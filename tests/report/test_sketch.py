@@ -36,9 +36,9 @@ def test_a_passing_assertion_publishes_nothing_unless_a_page_is_wanted(published
 def test_no_recording_outlives_its_assertion(published, monkeypatch, wanted):
     recordings, publish = [], publishing.publish
 
-    def spy(subjects):
+    def spy(subjects, *more):
         recordings.extend(weakref.ref(subject.recording) for _, subject in subjects)
-        publish(subjects)
+        publish(subjects, *more)
 
     monkeypatch.setattr(publishing, "publish", spy)
     monkeypatch.setattr(publishing, "wanted", wanted)

@@ -14,29 +14,8 @@ PROGRAMS = Path(__file__).with_name("programs")
 SECONDS = 600
 
 
-def _launcher(flags, program, ranks, folder):
-    outer = os.readlink("/proc/self/ns/net")
-    launch = [sys.executable, PROGRAMS / "launch.py", outer, PROGRAMS / program, str(ranks), folder]
-    return ["unshare", flags, *launch]
-
-
 @pytest.fixture(scope="session")
-def unshare_flags():
-    for flags in ("-n", "-rn"):
-        try:
-            command = _launcher(flags, "none", 0, ".")
-            probe = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS)
-        except OSError as error:
-            reason = str(error)
-        else:
-            if probe.returncode == 0:
-                return flags
-            reason = probe.stderr.strip()
-    pytest.skip(f"needs a loopback-only network namespace, and none can be made: {reason}")
-
-
-@pytest.fixture(scope="session")
-def run_ranks(unshare_flags, tmp_path_factory, pytestconfig):
+def run_ranks(loopback_only, tmp_path_factory, pytestconfig):
     """`run_ranks(program, ranks)` gives what the ranks pickled into their folder, by name."""
 
     def run_ranks(program, ranks):
@@ -45,7 +24,8 @@ def run_ranks(unshare_flags, tmp_path_factory, pytestconfig):
         paths = [str(pytestconfig.rootpath), *filter(None, [env.get("PYTHONPATH")])]
         env |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": "-1"}
         with (folder / "log").open("w") as log:
-            command = _launcher(unshare_flags, program, ranks, folder)
+            launch = PROGRAMS / "launch.py", PROGRAMS / program, str(ranks), folder
+            command = [*loopback_only, sys.executable, *launch]
             process = subprocess.Popen(
                 command, stdout=log, stderr=log, env=env, start_new_session=True
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import tempfile
@@ -107,6 +108,26 @@ class DatasetAdapter(Adapter):
     def use_twin(self, scope: Scope, with_contents: bool) -> None:
         self._twin = twin_of(self.pipeline, self._chain, scope, with_contents)
         self.origin, self.tracing_note = self._twin.origin, self._twin.note
+
+    def has_batches_like(self, other: Any) -> bool:
+        def forms(dataset: Any) -> list[Any]:
+            specs = tf.nest.flatten(dataset.element_spec)
+            return [(spec.dtype, spec.shape.rank) for spec in specs]
+
+        return isinstance(other, tf.data.Dataset) and forms(other) == forms(self.pipeline)
+
+    def twin_is_harmless(self) -> bool:
+        nodes = list(stages.upstream(self._chain.nodes[-1]))
+        runs_python = any(functions.calls_python(node.function) for node in nodes)
+        keeps_state = any(
+            node.settings["rerandomize"]
+            or node.kind in ("from_generator", "dataset", "data_service")
+            for node in nodes
+        )
+        if runs_python or keeps_state:
+            return False
+        with contextlib.ExitStack() as cleanup:
+            return not twin_of(self.pipeline, self._chain, Scope(cleanup), False).note
 
     def open(self) -> Iterator[Any]:
         return iter(self._dataset)

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from pipeline_checks.adapters.base import Bundle, Feed
 from pipeline_checks.adapters.tensorflow import private
+from pipeline_checks.adapters.tensorflow.tags import as_written
 
 # Bundling costs a trace and a copy. It pays where Python's cost per `next` is most of a batch's.
 BUNDLE_AFTER = 64
@@ -183,3 +184,17 @@ def handing_over(run: Callable[[Feed], Any]) -> Iterator[None]:
 
 
 _HOOK = threading.RLock()
+
+
+def with_tap(dataset: Any, see: Callable[[int, Any], None]) -> Any:
+    """The same batches. Each is shown to `see` on its way, with its number in the pass."""
+    spec = dataset.element_spec
+
+    def show(number: Any, *leaves: Any) -> None:
+        see(int(number), tf.nest.pack_sequence_as(spec, list(leaves), expand_composites=True))
+
+    def tap(number: Any, batch: Any) -> Any:
+        tf.py_function(show, [number, *tf.nest.flatten(batch, expand_composites=True)], [])
+        return batch
+
+    return dataset.enumerate().map(as_written(tap))

@@ -108,6 +108,9 @@ class DataLoaderAdapter(Adapter):
         loader._iterator = None
         return True
 
+    def has_batches_like(self, other: Any) -> bool:
+        return isinstance(other, data.DataLoader)
+
     def probe(self) -> Probe:
         return LoaderProbe(self.pipeline)
 

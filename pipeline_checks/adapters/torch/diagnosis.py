@@ -32,8 +32,8 @@ def _order(loader: Any, sampler: Any) -> Iterator[Suspect]:
             ("frozen-shuffle",),
             SAMPLER,
             f"{name} draws a new order only when set_epoch() is called.",
-            "call sampler.set_epoch(epoch) before each epoch, and pass the check a function "
-            "of the epoch that does the same and returns the loader.",
+            "call sampler.set_epoch(epoch) before each epoch. A test that is given the loader "
+            "needs a function of the epoch that does the same and returns it.",
         )
     if isinstance(sampler, data.DistributedSampler):
         yield Suspect(

@@ -41,6 +41,14 @@ def can_copy(loader: Any) -> bool:
     return type(base).__iter__.__module__.startswith(_KNOWN_LOADERS) and not resuming
 
 
+def why_untraceable(loader: Any) -> str:
+    """Empty if the sampler's indices tell which samples each batch holds."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        return "an IterableDataset has no indices"
+    in_order = getattr(loader, "in_order", True)
+    return "" if in_order else "with in_order=False, the batches do not come in the sampler's order"
+
+
 def _copy(original: Any) -> Any:
     """`copy.copy` is misled by accelerate's wrapper, which claims the class of what it wraps."""
     twin = object.__new__(type(original))
@@ -98,16 +106,10 @@ class Twin:
         if base_of(original) is not original:
             self.loader.base_dataloader = _copy(base_of(original))
         vars(base_of(self.loader))["_iterator"] = None
-        self._tap: _Tap | None = None
         self._fingerprinting = False
         self.origin: Origin | None = None
-        self.note = ""
-        if isinstance(original.dataset, data.IterableDataset):
-            self.note = "an IterableDataset has no indices"
-        elif not getattr(original, "in_order", True):
-            self.note = "with in_order=False, the batches do not come in the sampler's order"
-        else:
-            self._tap = _Tap()
+        self.note = why_untraceable(original)
+        self._tap = None if self.note else _Tap()
 
     def open(self) -> Iterator[Any]:
         base, twin = base_of(self._original), vars(base_of(self.loader))

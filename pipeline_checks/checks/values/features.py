@@ -38,7 +38,7 @@ def _raw(
     parts = [take(values[leaf.path], chosen) for leaf in leaves]
     if kind == "table":
         tables = [part.reshape(len(part), -1) for part in parts if isinstance(part, np.ndarray)]
-        return np.hstack(tables).astype(np.float32) if len(tables) == len(parts) else None
+        return np.hstack(tables).real.astype(np.float32) if len(tables) == len(parts) else None
     if not all(isinstance(row, np.ndarray) for row in parts[0]):
         return None
     return _of_pictures(list(parts[0])) if kind == "pictures" else _of_tokens(list(parts[0]))
