@@ -128,6 +128,14 @@ class Adapter:
         `with_contents` asks for `Trace.stored` also where the rows are known.
         """
 
+    def batches_at_once(self) -> int:
+        """How many batches are made side by side, and so arrive together."""
+        return 1
+
+    def without_cache(self) -> Any:
+        """A copy of the pipeline without its caches, if one can be made."""
+        return None
+
     def has_batches_like(self, other: Any) -> bool:
         """Whether `other` is a pipeline that the same loop could read in place of this one."""
         return False

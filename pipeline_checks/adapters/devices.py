@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters import tensor_of
+from pipeline_checks.adapters import fields_of, tensor_of
 
 
 class _Framework:
@@ -39,6 +39,10 @@ class _Framework:
         """Return when the work queued on that GPU is done."""
         raise NotImplementedError
 
+    def busy(self) -> list[int]:
+        """The devices on which a step may have left work running, whatever it has returned."""
+        return []
+
     def model(self, index: int) -> str:
         """What that GPU is called by its maker."""
         raise NotImplementedError
@@ -48,24 +52,36 @@ class _Torch(_Framework):
     module = "torch"
 
     def owns(self, leaf: Any) -> bool:
-        return isinstance(leaf, self.api.Tensor)
+        return isinstance(leaf, self.api.Tensor) or _moves_itself(leaf)
 
     def devices(self, kind: str) -> list[Any]:
         if kind == "cpu":
             return ["cpu"]
         found = self.api.cuda.device_count() if self.api.cuda.is_available() else 0
-        return [f"cuda:{index}" for index in range(found)]
+        return [f"cuda:{index}" for index in range(found)] or (["mps"] if self._has_mps else [])
+
+    @property
+    def _has_mps(self) -> bool:
+        return self.api.backends.mps.is_available()
+
+    def busy(self) -> list[int]:
+        return [self.api.cuda.current_device()] if self.api.cuda.is_initialized() else []
 
     def put(self, leaf: Any, device: Any) -> Any:
+        if _moves_itself(leaf):  # PyG's Batch does so in place, and the pipeline may keep it
+            return copy.copy(leaf).to(device)
         if isinstance(leaf, np.ndarray) and min(leaf.strides, default=0) < 0:
             leaf = leaf.copy()  # torch has no flipped views
         return self.api.as_tensor(leaf).to(device, non_blocking=device != "cpu")
 
     def wait(self, index: int) -> None:
-        self.api.cuda.synchronize(index)
+        if self._has_mps:
+            self.api.mps.synchronize()
+        else:
+            self.api.cuda.synchronize(index)
 
     def model(self, index: int) -> str:
-        return self.api.cuda.get_device_name(index)
+        return "Apple MPS" if self._has_mps else self.api.cuda.get_device_name(index)
 
 
 class _TensorFlow(_Framework):
@@ -82,8 +98,13 @@ class _TensorFlow(_Framework):
         return [device.name for device in config.list_logical_devices(kind.upper())]
 
     def put(self, leaf: Any, device: Any) -> Any:
+        def put_part(part: Any) -> Any:
+            part = self.api.identity(part)
+            # The GPU's kernel for identity keeps int32 on the host.
+            return part._copy(device_name=device) if part.dtype == self.api.int32 else part
+
         with self.api.device(device):
-            return self.api.identity(leaf)
+            return self.api.nest.map_structure(put_part, leaf, expand_composites=True)
 
     def wait(self, index: int) -> None:
         self.api.test.experimental.sync_devices()
@@ -112,6 +133,11 @@ class _Jax(_Framework):
     def wait(self, index: int) -> None:
         # JAX has no barrier for a device, but all work that matters ends in a live array.
         self.api.block_until_ready([a for a in self.api.live_arrays() if not a.is_deleted()])
+
+    def busy(self) -> list[int]:
+        # Asking for its arrays would start JAX, which TensorFlow imports without using it.
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        return [0] if getattr(bridge, "_backends", None) else []
 
     def model(self, index: int) -> str:
         return self.devices("gpu")[index].device_kind
@@ -144,8 +170,17 @@ def missing(kind: str = "gpu", index: int = 0) -> str | None:
     return f"no {kind}:{index} is visible to {asked}"
 
 
+def _moves_itself(value: Any) -> bool:
+    """Such as a `PackedSequence`, whose `batch_sizes` must stay on the CPU."""
+    torch = sys.modules.get("torch")
+    is_container = torch is not None and not isinstance(value, torch.Tensor | Mapping)
+    return is_container and callable(getattr(type(value), "to", None))
+
+
 def _map(visit: Callable[[Any], Any], nest: Any) -> Any:
     """The same nest with `visit` applied to each leaf."""
+    if _moves_itself(nest):
+        return visit(nest)
     if isinstance(nest, Mapping):
         values = {key: _map(visit, value) for key, value in nest.items()}
         if type(nest) is dict or not hasattr(nest, "update"):
@@ -221,8 +256,14 @@ class Destination:
     def note_output(self, output: Any) -> None:
         """Learn from what the step returned which devices work in the background."""
         _map(lambda leaf: self._note(leaf, {}), output)
+        self._queues |= {(each, index) for each in _imported() for index in each.busy()}
 
     def _note(self, leaf: Any, places: dict[str, _Framework | None]) -> Any:
+        if _moves_itself(leaf):
+            parts = leaf.to_dict() if hasattr(leaf, "to_dict") else fields_of(leaf) or {}
+            own = {name: part for name, part in parts.items() if name != "batch_sizes"}
+            _map(lambda part: self._note(part, places), own)
+            return leaf
         owner = _owner(leaf)
         tensor = tensor_of(leaf) if owner and _numeric(leaf) else None
         if owner and tensor:

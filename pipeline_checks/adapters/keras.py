@@ -94,6 +94,9 @@ class PyDatasetAdapter(Adapter):
         workers = getattr(self._data, "_workers", 1)
         return workers > 1 or (workers > 0 and getattr(self._data, "_use_multiprocessing", False))
 
+    def batches_at_once(self) -> int:
+        return self._data.workers if self._has_workers() else 1
+
     def open(self) -> Iterator[Any]:
         # Iterating a flow never ends, so the batches are asked for by index.
         length, self._taken = self.length(), 0

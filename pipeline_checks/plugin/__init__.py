@@ -38,6 +38,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="time each pipeline benchmark against the same test at a git ref, and fail if slower",
     )
     group.addoption(
+        "--pipeline-same-data",
+        action="store_true",
+        help="with --pipeline-against, also fail if a pipeline's data differs from the ref's",
+    )
+    group.addoption(
         "--pipeline-compare",
         metavar="FILE",
         help="fail variants whose speed-up over their baseline is lower than in a saved run",
@@ -99,6 +104,12 @@ def pytest_configure(config: pytest.Config) -> None:
         from pipeline_checks.plugin.saved import SavedRun
 
         parts["saved"] = SavedRun(config)
+    if config.option.pipeline_same_data and config.option.pipeline_against is None:
+        raise pytest.UsageError("--pipeline-same-data needs a ref; pass --pipeline-against=REF.")
+    if config.option.pipeline_against is not None or config.option.pipeline_compare is not None:
+        from pipeline_checks.plugin.uncompared import Uncompared
+
+        parts["uncompared"] = Uncompared(config, parts["results"])
     if config.option.pipeline_against is not None:
         from pipeline_checks.plugin.against.gate import Against
 
@@ -127,5 +138,10 @@ def pipeline_benchmark(
     """Call it to time a pipeline, or call its `compare` to time variants against each other."""
     from pipeline_checks.plugin.benchmark import PipelineBenchmark
 
+    if setting := bridge.unsupported(benchmark):
+        bridge.mark_used(benchmark)
+        pytest.fail(f"pipeline_benchmark cannot be run with {setting}.", pytrace=False)
+    was_off, host.disable_gc = host.disable_gc, bridge.disables_gc(benchmark)
     yield PipelineBenchmark(request, str(pipeline_device), benchmark)
+    host.disable_gc = was_off
     bridge.mark_used(benchmark)

@@ -13,7 +13,8 @@ from pipeline_checks.core.display import one_line
 from pipeline_checks.core.findings import public
 from pipeline_checks.plugin import bridge, markers, stored
 from pipeline_checks.timing import comparing
-from pipeline_checks.timing.results import Comparison, Timing
+from pipeline_checks.timing.cutting import samples_per_round
+from pipeline_checks.timing.results import FIRST_PASS, Comparison, Timing
 from pipeline_checks.timing.rounds import MAX_ROUNDS, measuring
 from pipeline_checks.timing.runner import Runner
 
@@ -64,27 +65,36 @@ class PipelineBenchmark:
         steps: int | None = None,
         *,
         batched: bool | None = None,
-        max_seconds: float = 10,
+        max_seconds: float = 30,
         timeout: float = 60,
     ) -> Timing:
         """Time passes over `pipeline`, calling `step` on each batch, for up to `steps` batches.
 
         pytest-benchmark's `min_rounds` and `max_time` set the number of rounds. `max_seconds`
-        limits the comparison that `--pipeline-against` adds.
+        limits the warm-up, and the comparison that `--pipeline-against` adds.
         """
         arguments.positive("max_seconds", max_seconds)
         runner = Runner(
-            pipeline, step=step, steps=steps, device=self._device, batched=batched, timeout=timeout
+            pipeline,
+            step=step,
+            steps=steps,
+            device=self._device,
+            batched=batched,
+            timeout=timeout,
+            identify=bool(self._ref or self._peer),
+            max_seconds=max_seconds,
         )
         self._calls += 1
         with measuring(runner):
             timing = runner.prepare()
             if self._timed:
                 least, budget = bridge.effort(self._benchmark)
-                rounds = [runner.round()]
+                is_long = least * runner.whole.seconds > max(max_seconds, budget)
+                part = samples_per_round([runner], max_seconds / 4) if is_long else None
+                rounds = [runner.round(part).seconds]
                 while len(rounds) < least or (sum(rounds) < budget and len(rounds) < MAX_ROUNDS):
-                    rounds.append(runner.round())
-                timing = dataclasses.replace(timing, rounds=tuple(rounds))
+                    rounds.append(runner.round(part).seconds)
+                timing = dataclasses.replace(timing, rounds=tuple(rounds), round_samples=part)
         if self._timed:
             events.publish(timing)
             events.publish(_Rows(self._benchmark, {"": self._suffix()}, {"": timing}, None))
@@ -105,7 +115,7 @@ class PipelineBenchmark:
         key: Callable[[Any], Any] | None = None,
         batched: bool | None = None,
         tolerance: float = 0.05,
-        max_seconds: float = 10,
+        max_seconds: float = 30,
         timeout: float = 60,
     ) -> Comparison:
         """`pipeline_checks.compare` on the test's device."""
@@ -134,7 +144,11 @@ class PipelineBenchmark:
         return "" if self._calls == 1 else f"#{self._calls}"
 
     def _meet_ref(self, runners: Mapping[str, Runner], max_seconds: float) -> None:
+        if not (self._peer or (self._ref and self._timed)):
+            return
+        cold = {f"{name}{FIRST_PASS}": runner.without_cache() for name, runner in runners.items()}
+        runners = {**runners, **{name: runner for name, runner in cold.items() if runner}}
         if self._peer:
             self._peer.serve(runners)
-        elif self._ref and self._timed:
+        elif self._ref:
             self._ref.check(runners, self._tolerance, max_seconds)

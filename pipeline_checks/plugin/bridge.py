@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,19 @@ def mark_used(benchmark: Any) -> None:
 def effort(benchmark: Any) -> tuple[int, float]:
     """The least rounds and the most seconds that the options and the marker ask for."""
     return benchmark._min_rounds, benchmark._max_time
+
+
+def unsupported(benchmark: Any) -> str | None:
+    """The setting of pytest-benchmark, as an option or a marker, that a pipeline cannot honour."""
+    if benchmark.cprofile:
+        return "cprofile, which sees neither workers nor native code; use pc.profile(pipeline)"
+    if benchmark._timer is not time.perf_counter:
+        return "another timer, since waiting and workers only show in time.perf_counter"
+    return None
+
+
+def disables_gc(benchmark: Any) -> bool:
+    return benchmark._disable_gc
 
 
 def row(benchmark: Any, suffix: str, rounds: Any, extra_info: dict[str, Any]) -> events.Record:

@@ -41,7 +41,7 @@ class Changes(Measurement):
                 message = f"{facts}, which is beyond {limit}."
                 slower.append(Finding("slower", message, cause=self.cause, fix=fix))
             elif not found.not_slower(self.tolerance):
-                fix = "raise max_seconds, or shorten the rounds with steps=."
+                fix = "raise max_seconds, or use a quieter machine."
                 open_.append(Finding("undecided", f"{facts}, so it may be beyond {limit}.", fix))
         if slower:
             raise PipelineAssertionError(slower)
@@ -62,7 +62,8 @@ class Changes(Measurement):
             }
             for name, found in self.estimates.items()
         }
-        return {"kind": "changes", "tolerance": self.tolerance, "variants": variants}
+        facts = {"earlier": self.earlier, "tolerance": self.tolerance, "variants": variants}
+        return {"kind": "changes", **facts}
 
     def _summary(self) -> Summary:
         rows = [

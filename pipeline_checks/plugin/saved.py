@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ class SavedRun:
     def __init__(self, config: pytest.Config) -> None:
         self._name = config.option.pipeline_compare
         try:
-            self._rows = stored.read(config.invocation_params.dir / self._name)
+            self._rows = stored.read(config.invocation_params.dir / os.path.expanduser(self._name))
         except stored.DamagedError as error:
             raise pytest.UsageError(
                 one_line(

@@ -143,7 +143,7 @@ class EpochLoop:
                 del item  # free a large batch before the next is waited for
                 if self._progress.due:
                     self._show_progress(limit or adapter.structure.length)
-                if limit is None:
+                if limit is None or self._plan.enough_seconds:
                     end.look()
         return recorder.steps != limit
 

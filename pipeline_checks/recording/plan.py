@@ -32,6 +32,8 @@ class Plan:
     size: int | None = None
     batches: int | None = None
     """With `size`, what an epoch should hold. Far more than that is taken for endless."""
+    enough_seconds: float | None = None
+    """Stop after the first batch that comes later than this. A long wait is not interrupted."""
     steps_per_execution: int = 1
     """Keras fetches this many batches at a time, also past `steps_per_epoch`."""
     twin: bool = True

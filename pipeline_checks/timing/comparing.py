@@ -15,11 +15,13 @@ from pipeline_checks.core import arguments, events
 from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.timing.passes import Step
-from pipeline_checks.timing.results import Comparison
+from pipeline_checks.timing.results import Comparison, Timing, slowdown_settled
 from pipeline_checks.timing.rounds import Race, measuring
 from pipeline_checks.timing.runner import Runner
+from pipeline_checks.timing.statistics import Estimate
 
 Steps = Step | Mapping[str, Step | None] | None
+_FIRST_PASS_SHARE = 0.4  # of the budget
 
 
 @public
@@ -34,12 +36,13 @@ def compare(
     batched: bool | None = None,
     device: str = "cpu",
     tolerance: float = 0.05,
-    max_seconds: float = 10,
+    max_seconds: float = 30,
     timeout: float = 60,
 ) -> Comparison:
     """Time named variants of a pipeline against `baseline`, which is the first by default.
 
-    A round is one pass of each variant. Rounds go on until every verdict is in.
+    A round is one pass of each variant, or the start of one if passes are long. Rounds go on until
+    every verdict is in.
 
     Args:
         variants: The pipelines by name.
@@ -49,7 +52,7 @@ def compare(
         same_data: Whether to refuse variants that deliver different samples.
         key: A function from a batch to its samples' ids, for variants that augment.
         tolerance: The share by which two times may differ and still count as the same.
-        max_seconds: The time after which no further round starts.
+        max_seconds: The time for the rounds. Each variant's warm-up may take as long again.
 
     Returns:
         A `Comparison`, with a verdict for each variant and assertions on them.
@@ -89,7 +92,12 @@ def measure(
     steps_by_name = step if isinstance(step, Mapping) else dict.fromkeys(variants, step)
     runners = {
         name: Runner(
-            pipeline, name=repr(name), step=steps_by_name[name], identify=same_data, **reading
+            pipeline,
+            name=repr(name),
+            step=steps_by_name[name],
+            identify=same_data,
+            max_seconds=max_seconds,
+            **reading,
         )
         for name, pipeline in variants.items()
     }
@@ -100,11 +108,46 @@ def measure(
         race = None
         if timed:
             others = {name: baseline for name in runners if name != baseline}
-            race = Race(runners, others, max_seconds)
+            spent = _time_first_passes(timings, runners, baseline, tolerance, max_seconds)
+            race = Race(runners, others, max_seconds - spent)
             race.run(
                 lambda found: all(e.verdict(tolerance) != "inconclusive" for e in found.values())
             )
     return Comparison(timings, baseline, float(tolerance), race), runners
+
+
+def _time_first_passes(
+    timings: dict[str, Timing],
+    runners: Mapping[str, Runner],
+    baseline: str,
+    tolerance: float,
+    max_seconds: float,
+) -> float:
+    """Give the timings of cached variants their `first_pass`, and tell how long that took."""
+    cold = {name: each for name, runner in runners.items() if (each := runner.without_cache())}
+    others = {name: baseline for name in cold if name != baseline}
+    if not others:
+        return 0
+    race = Race({baseline: runners[baseline], **cold}, others, _FIRST_PASS_SHARE * max_seconds)
+    # Beside a baseline with no cache it is only shown, so the first look will do.
+    race.run(
+        lambda found: (
+            baseline not in cold or all(slowdown_settled(e, tolerance) for e in found.values())
+        )
+    )
+    for name in cold:
+        found = race.estimates.get(name, Estimate(1.0, 1.0, 1.0))
+        first_pass = dataclasses.replace(
+            timings[name],
+            rounds=tuple(race.seconds[name]),
+            first_batch_seconds=cold[name].first_batch_seconds,
+            warm_cache=False,
+            speedup=found.value,
+            interval=(found.low, found.high),
+            verdict=found.verdict(tolerance),
+        )
+        timings[name] = dataclasses.replace(timings[name], first_pass=first_pass)
+    return min(race.elapsed, race.max_seconds)
 
 
 def _check_names(variants: Any, baseline: str | None, step: Steps) -> str:
@@ -123,7 +166,8 @@ def _check_names(variants: Any, baseline: str | None, step: Steps) -> str:
 def _require_same_data(runners: Mapping[str, Runner], baseline: str) -> None:
     """The warm-up's fingerprints settle the usual case. Only a mismatch is read again."""
     base = runners[baseline]
-    differing = [name for name in runners if signature(runners[name].ids) != signature(base.ids)]
+    whole = [name for name, runner in runners.items() if not (runner.is_partial or base.is_partial)]
+    differing = [name for name in whole if signature(runners[name].ids) != signature(base.ids)]
     found = (_difference(name, runners[name], baseline, base) for name in differing)
     if findings := [finding for finding in found if finding]:
         raise PipelineAssertionError(findings)

@@ -10,3 +10,6 @@ strict = False
 
 alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 """Entered around each measurement, perhaps nested. It holds other test processes still."""
+
+disable_gc = False
+"""Python's collector is off during a timed pass, as `--benchmark-disable-gc` asks."""

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 from pipeline_checks.adapters.base import Adapter
 from pipeline_checks.adapters.devices import Destination
 from pipeline_checks.recording.deadline import closing
 from pipeline_checks.recording.supply import Supply
+from pipeline_checks.timing import host
+from pipeline_checks.timing.load import Meter, Round
 
 Step = Callable[[Any], Any]
 Guard = Callable[..., Any]
@@ -34,16 +38,23 @@ class Pass:
     waits: list[float] = field(default_factory=list)
     """For each batch, if it was clocked. The first includes making the iterator."""
     stepping: float = 0.0
+    steady: float = 0.0
+    """Of a pass that is cut short: the seconds after its start-up."""
+    load: Round = Round(0)  # noqa: RUF009
 
 
 @contextlib.contextmanager
 def _untraced() -> Iterator[None]:
     """Coverage would slow Python down, and against a git ref only on one side."""
-    tracer = sys.gettrace()
+    tracer, stops_collector = sys.gettrace(), host.disable_gc and gc.isenabled()
     sys.settrace(None)
+    if stops_collector:
+        gc.disable()
     try:
         yield
     finally:
+        if stops_collector:
+            gc.enable()
         sys.settrace(tracer)
 
 
@@ -64,26 +75,38 @@ class Loop:
     def finish(self) -> bool:
         return self._supply.finish()
 
-    def bare(self) -> Pass:
-        """A pass with no clock inside it."""
-        made, step = Pass(), self._step
-        # Batches are counted by what `compress` takes from this, which costs next to nothing.
-        tally = itertools.repeat(True, sys.maxsize)
+    def bare(self, start_up: int = 0, steady: int | None = None) -> Pass:
+        """A pass with no clock inside it, or only so many batches of start-up and after that."""
+        made = Pass()
         with _untraced(), self._timed(made) as batches:
-            if step is None:
-                collections.deque(itertools.compress(batches, tally), maxlen=0)
+            if steady is None:
+                made.batches = self._run(batches)
             else:
-                for batch in itertools.compress(batches, tally):
-                    try:
-                        step(batch)
-                    except Exception as error:
-                        raise StepError from error
-        made.batches = sys.maxsize - operator.length_hint(tally)
+                self._run(itertools.islice(batches, start_up))
+                start = perf_counter()
+                made.batches = self._run(itertools.islice(batches, steady))
+                made.steady = perf_counter() - start
         return made
 
-    def clocked(self, guard: Guard) -> Pass:
+    def _run(self, batches: Iterator[Any]) -> int:
+        # Batches are counted by what `compress` takes from this, which costs next to nothing.
+        tally, step = itertools.repeat(True, sys.maxsize), self._step
+        if step is None:
+            collections.deque(itertools.compress(batches, tally), maxlen=0)
+        else:
+            for batch in itertools.compress(batches, tally):
+                try:
+                    _output = step(
+                        batch
+                    )  # JAX can only be asked to finish what is still referred to
+                except Exception as error:
+                    raise StepError from error
+        self._destination.wait()
+        return sys.maxsize - operator.length_hint(tally)
+
+    def clocked(self, guard: Guard, most: float = math.inf, seconds: float = math.inf) -> Pass:
         """A pass that times each wait and each step, and learns which devices they use."""
-        made, destination = Pass(), self._destination
+        made, destination, end = Pass(), self._destination, monotonic() + seconds
         with self._timed(made, guard) as batches:
             asked = perf_counter() - made.seconds
             while (batch := guard(next, batches, _END)) is not _END:
@@ -102,6 +125,8 @@ class Loop:
                         destination.note_output(output)
                     destination.wait()
                     made.stepping += perf_counter() - got
+                if made.batches >= most or (made.batches > 1 and monotonic() > end):
+                    break
                 asked = perf_counter()
         return made
 
@@ -109,6 +134,7 @@ class Loop:
     def _timed(self, made: Pass, guard: Guard = operator.call) -> Iterator[Iterator[Any]]:
         """Opens an epoch, and adds to `made.seconds` all that a training loop would pay for it."""
         self._epoch += 1
+        meter = Meter()
         if self._supply.factory:
             start = perf_counter()
             built = guard(self._supply.build, self._epoch)
@@ -131,6 +157,7 @@ class Loop:
             guard(adapter.end_epoch)
             self._destination.wait()
             made.seconds += perf_counter() - opened
+            made.load = meter.round(made.seconds)
         finally:
             wait = closing(adapter, iterator)
             wait()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import sys
+import time
 from typing import Any
 
 from pipeline_checks.adapters import call_factory, is_factory
@@ -12,6 +15,10 @@ from pipeline_checks.timing.rounds import measuring
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.result import Profile
 
+_PASS_SHARE = 1 / 60  # of the budget; the stages and the advice take some dozens of passes
+_LEAST_PASS_SECONDS = 0.2
+_FEWEST_BATCHES = 4
+
 
 @public
 def profile(
@@ -19,15 +26,17 @@ def profile(
     *,
     steps: int | None = None,
     device: str = "cpu",
-    max_seconds: float = 5,
+    max_seconds: float = 15,
     timeout: float = 60,
 ) -> Profile:
     """What each stage of a `tf.data.Dataset` or a `DataLoader` costs, and what to try.
 
+    Advice is only given if a copy that follows it was faster and delivered the same data.
+
     Args:
         pipeline: The dataset or loader, or a function that returns it.
-        steps: Cut each pass at this many batches.
-        max_seconds: Each stage is timed three times, and up to nine within this time.
+        steps: Cut each pass at this many batches. A long pass is cut without this too.
+        max_seconds: The time for timing the stages and for trying the advice.
 
     Returns:
         A `Profile`, which prints as a table with advice.
@@ -50,9 +59,23 @@ def profile(
             f"A {type(pipeline).__name__} has no stages to time; pass a tf.data.Dataset or a "
             "DataLoader. For Python code, use cProfile."
         )
-    runner = Runner(pipeline, steps=steps, device=device, batched=False, timeout=timeout)
+    make = functools.partial(Runner, pipeline, device=device, batched=False, timeout=timeout)
+    runner, start = make(steps=steps, max_seconds=max_seconds / 4), time.monotonic()
     with measuring(runner):
         runner.prepare()
-        result = by_stage(pipeline, runner, max_seconds)
+    longest = max(_PASS_SHARE * max_seconds, _LEAST_PASS_SECONDS)
+    part = max(int(runner.batches * longest / runner.whole.seconds), _FEWEST_BATCHES)
+    is_cut = steps is None and (runner.is_partial or 1.5 * part < runner.batches)
+    if is_cut:
+        runner = make(steps=min(part, runner.batches))
+    with measuring(runner):
+        if is_cut:
+            runner.prepare()
+        result = by_stage(pipeline, runner, max(max_seconds - time.monotonic() + start, 0))
+    if is_cut:
+        note = (
+            f"A whole pass is too long for max_seconds, so {runner.batches:,} batches were timed."
+        )
+        result = dataclasses.replace(result, notes=(*result.notes, note))
     events.publish(result)
     return result

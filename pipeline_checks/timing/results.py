@@ -19,7 +19,9 @@ from pipeline_checks.timing.rounds import Race
 from pipeline_checks.timing.statistics import Estimate, Verdict
 from pipeline_checks.timing.tables import Measurement, Summary
 
-_MORE_TIME = "raise max_seconds, shorten the rounds with steps=, or use a quieter machine."
+FIRST_PASS = " (first pass)"
+"""Ends the name under which a cached pipeline is timed without its cache."""
+_MORE_TIME = "raise max_seconds, or use a quieter machine."
 
 
 class InconclusiveWarning(UserWarning):
@@ -56,6 +58,9 @@ class Timing(Measurement):
         wait_share: With a step, the share of the time that the loop waits for data.
         warm_cache: Whether a cache was warm; None if the warm-up may not have filled it.
         speedup, interval, verdict: Against the baseline of a comparison.
+        first_pass: In a comparison, the `Timing` of a cached pipeline while its cache is empty.
+        round_samples: Where a round read only the start of a pass: about how many samples.
+        is_partial: True if not even the warm-up had the time for a whole pass.
 
     >>> batches = np.split(np.arange(100), 10)
     >>> timing = pc.compare({"a": batches, "b": batches}, max_seconds=0.1)["b"]
@@ -74,6 +79,9 @@ class Timing(Measurement):
     speedup: float | None = None
     interval: tuple[float, float] | None = None
     verdict: Verdict | None = None
+    first_pass: Timing | None = None
+    round_samples: int | None = None
+    is_partial: bool = False
 
     @property
     def seconds(self) -> float:
@@ -88,7 +96,8 @@ class Timing(Measurement):
         bounded = self.interval is not None and math.isfinite(self.interval[1])
         return {
             "kind": "timing",
-            **dataclasses.asdict(self),
+            **vars(self),
+            "first_pass": self.first_pass and self.first_pass._facts(),
             "batch_seconds": {str(key): value for key, value in self.batch_seconds.items()},
             "interval": self.interval if bounded else None,
             "samples_per_second": self.samples_per_second,
@@ -97,7 +106,7 @@ class Timing(Measurement):
     def _summary(self) -> Summary:
         cells = {"samples": f"{self.samples:,}", "batches": f"{self.batches:,}", **self._cells()}
         cells |= {f"batch p{key}": duration(value) for key, value in self.batch_seconds.items()}
-        title = f"{count(len(self.rounds), 'round')} on {self.device}"
+        title = f"{self._rounds()} on {self.device}"
         return Summary(title, Table(list(cells), [list(cells.values())]), self._notes(""))
 
     def _cells(self) -> dict[str, str]:
@@ -106,9 +115,19 @@ class Timing(Measurement):
         return {"samples/s": rate(self.samples_per_second), "first batch": first, **waits}
 
     def _notes(self, prefix: str) -> list[str]:
-        if self.warm_cache is None:
-            return [f"{prefix}its cache may be cold: a pass cut short, or a rebuild, leaves it so."]
-        return [f"{prefix}warm cache: a first epoch will take longer."] if self.warm_cache else []
+        may_be_cold, is_partial = self.warm_cache is None, self.is_partial
+        notes = {
+            "its cache may be cold: a pass cut short, or a rebuild, leaves it so.": may_be_cold,
+            "warm cache: a first epoch will take longer.": self.warm_cache and not self.first_pass,
+            "a pass outlasts the budget: its start was timed, its data not compared.": is_partial,
+        }
+        return [prefix + note for note, applies in notes.items() if applies]
+
+    def _rounds(self) -> str:
+        part = (
+            f" of start-up and {count(self.round_samples, 'sample')}" if self.round_samples else ""
+        )
+        return count(len(self.rounds), "round") + part
 
 
 class Comparison(Measurement, Mapping[str, Timing]):
@@ -170,6 +189,13 @@ class Comparison(Measurement, Mapping[str, Timing]):
         If that can be neither shown nor ruled out, this warns, or with `strict` fails.
         """
         found = self._settle(name, lambda found: slowdown_settled(found, self.tolerance))
+        cold = self[name].first_pass
+        if cold and cold.verdict == "slower" and self[self.baseline].first_pass:
+            message = (
+                f"in its first pass, which fills the cache, {name!r} is {cold.speedup:.2f} times "
+                f"as fast as {self.baseline!r}."
+            )
+            raise PipelineAssertionError([self._slower(message)])
         if found is None or found.not_slower(self.tolerance):
             return
         facts, limit = self._describe(name, found), f"the tolerance of {self.tolerance * 100:g}%"
@@ -216,6 +242,7 @@ class Comparison(Measurement, Mapping[str, Timing]):
                 speedup=found.value,
                 interval=(found.low, found.high),
                 verdict=found.verdict(self.tolerance),
+                round_samples=self._race.samples if self._race else None,
             )
 
     def _describe(self, name: str, found: Estimate) -> str:
@@ -238,15 +265,17 @@ class Comparison(Measurement, Mapping[str, Timing]):
 
     def _summary(self) -> Summary:
         rows = []
-        for name, timing in self.items():
-            found = self._estimate(name)
-            judged = ["", "baseline"] if name == self.baseline else [found.span(), timing.verdict]
-            cells = [f"{timing.samples:,}", *timing._cells().values(), f"{found.value:.2f}x"]
-            rows.append([name, *cells, *map(str, judged)])
+        for name, warm in self.items():
+            for title, timing in ((name, warm), (name + FIRST_PASS, warm.first_pass)):
+                if timing and timing.speedup and timing.interval:
+                    span = Estimate(timing.speedup, *timing.interval).span()
+                    judged = ["", "baseline"] if name == self.baseline else [span, timing.verdict]
+                    cells = [f"{timing.samples:,}", *timing._cells().values()]
+                    rows.append([title, *cells, f"{timing.speedup:.2f}x", *map(str, judged)])
         base = self[self.baseline]
         header = ["variant", "samples", *base._cells(), "speed-up", "interval", "verdict"]
         devices = listing(dict.fromkeys(timing.device for timing in self.values()))
-        title = f"{count(len(base.rounds), 'round')} on {devices}"
+        title = f"{base._rounds()} on {devices}"
         notes = [note for name, timing in self.items() for note in timing._notes(f"{name}: ")]
         return Summary(f"{title}, tolerance {self.tolerance * 100:g}%", Table(header, rows), notes)
 

@@ -7,11 +7,12 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol
 
 from pipeline_checks.recording.progress import Progress
 from pipeline_checks.timing import host
-from pipeline_checks.timing.statistics import Estimate, estimate, risk_at
+from pipeline_checks.timing.cutting import Entrant, samples_per_round
+from pipeline_checks.timing.load import Round
+from pipeline_checks.timing.statistics import Estimate, paired, risk_at
 
 MIN_ROUNDS = 5
 MAX_ROUNDS = 2_000
@@ -19,17 +20,8 @@ MAX_ROUNDS = 2_000
 _FIRST_LOOK_ROUNDS = 16
 _FIRST_LOOK_SECONDS = 0.2
 _LOOK_SPACING = 1.4
-
-
-class Entrant(Protocol):
-    @property
-    def samples(self) -> int: ...
-
-    def round(self) -> float:
-        """Make one pass, and return the seconds that it took."""
-
-    def rest(self) -> None:
-        """Release what the passes have left running."""
+_OVERTIME_SECONDS = 3  # a tiny budget is stretched by so much for the fewest rounds
+_CHOOSING_SHARE = 0.25  # of the budget, for finding the length of a round
 
 
 @contextlib.contextmanager
@@ -56,20 +48,30 @@ class Race:
         self.entrants = entrants
         self.baselines = baselines
         self.max_seconds = max_seconds
-        self.seconds: dict[str, list[float]] = {name: [] for name in entrants}
+        self.taken: dict[str, list[Round]] = {name: [] for name in entrants}
+        self.samples: int | None = None
+        """How many a round reads after its start-up, if it is no whole pass."""
         self.estimates: dict[str, Estimate] = {}
         self.rounds = 0
-        self.elapsed = 0.0
+        self.elapsed = self._choosing = 0.0
         self.over = False
         self._looks = 0
         self._next_look = _FIRST_LOOK_ROUNDS
-        self._order = list(entrants)
+        self._orders: list[list[str]] = []
         self._random = random.Random(seed)  # never the global one, which is the user's
         self._clock = clock
+
+    @property
+    def seconds(self) -> dict[str, list[float]]:
+        return {name: [each.seconds for each in taken] for name, taken in self.taken.items()}
 
     def run(self, settled: Callable[[Mapping[str, Estimate]], bool]) -> None:
         """Add rounds until `settled` says so or time is up. It can be called again, for more."""
         with measuring(*self.entrants.values()), contextlib.closing(Progress()) as progress:
+            if not self.rounds:
+                start, seconds = self._clock(), _CHOOSING_SHARE * self.max_seconds
+                self.samples = samples_per_round(self.entrants.values(), seconds)
+                self.elapsed = self._choosing = self._clock() - start
             while not self.over and not (self.estimates and settled(self.estimates)):
                 self._advance(progress)
 
@@ -79,8 +81,9 @@ class Race:
             self._round()
             if progress.due:
                 progress.show(f"timing for up to {self.max_seconds:g} s: round {self.rounds:,}")
-            no_time = self.elapsed * (1 + 1 / self.rounds) > self.max_seconds
-            if self.rounds >= MAX_ROUNDS or (no_time and self.rounds >= MIN_ROUNDS):
+            limit = self.max_seconds + (_OVERTIME_SECONDS if self.rounds < MIN_ROUNDS else 0)
+            no_time = self.elapsed + (self.elapsed - self._choosing) / self.rounds > limit
+            if self.rounds >= MAX_ROUNDS or no_time:
                 self.over = True
                 return self._look(None)
             if self.rounds >= self._next_look and self.elapsed >= _FIRST_LOOK_SECONDS:
@@ -89,21 +92,22 @@ class Race:
                 return self._look(self._looks)
 
     def _round(self) -> None:
-        # Each random order is followed by its mirror image, so that going first helps nobody.
-        if self.rounds % 2:
-            self._order.reverse()
-        else:
-            self._random.shuffle(self._order)
+        # Each order is drawn anew. Any pattern, such as mirroring, could keep step with the load.
+        order = self._random.sample(list(self.entrants), len(self.entrants))
+        if self.rounds == 1:  # but even the fewest rounds must show what going first costs
+            order = self._orders[0][::-1]
         start = self._clock()
-        taken = {name: self.entrants[name].round() for name in self._order}
+        taken = {name: self.entrants[name].round(self.samples) for name in order}
         self.elapsed += self._clock() - start
         self.rounds += 1
-        for name, seconds in taken.items():
-            self.seconds[name].append(seconds)
+        self._orders.append(order)
+        for name, each in taken.items():
+            self.taken[name].append(each)
 
     def _look(self, look: int | None) -> None:
         for name, baseline in self.baselines.items():
             scale = self.entrants[name].samples / self.entrants[baseline].samples
-            pairs = zip(self.seconds[baseline], self.seconds[name])
-            ratios = [scale * theirs / ours for theirs, ours in pairs]
-            self.estimates[name] = estimate(ratios, risk_at(look, len(self.baselines)))
+            ours = [each._replace(seconds=each.seconds / scale) for each in self.taken[name]]
+            first = [order.index(name) < order.index(baseline) for order in self._orders]
+            risk = risk_at(look, len(self.baselines))
+            self.estimates[name] = paired(ours, self.taken[baseline], first, risk)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,17 +15,21 @@ from pipeline_checks.adapters import is_factory
 from pipeline_checks.adapters.devices import Destination
 from pipeline_checks.checks.observed import Observed
 from pipeline_checks.checks.same_data import keeping_all
+from pipeline_checks.checks.tally import signature
 from pipeline_checks.core import arguments
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
-from pipeline_checks.recording import Plan, read, record
+from pipeline_checks.recording import Plan, Recording, read, record
 from pipeline_checks.recording.data import Epoch
 from pipeline_checks.recording.deadline import Deadline, Stalled
+from pipeline_checks.timing.load import Round
 from pipeline_checks.timing.passes import Guard, Loop, Pass, Step, StepError
 from pipeline_checks.timing.results import Timing
 
 _SPENT_BELOW = 0.8
 """Random filters and buckets vary a pass's length a little. Below this share it has run out."""
+_WARM_UP_SHARE, _LEAST_WARM_UP_SECONDS = 0.5, 2  # of the budget, for each pipeline's first pass
+_FEWEST_STEADY_BATCHES = 2
 
 
 class Runner:
@@ -39,6 +46,7 @@ class Runner:
         identify: bool = False,
         device: str = "cpu",
         timeout: float = 60,
+        max_seconds: float = math.inf,
     ) -> None:
         if step is not None:
             arguments.function("step", step, "takes a batch")
@@ -57,8 +65,16 @@ class Runner:
             )
         self.samples = self.batches = 0
         self.ids = np.empty(0, np.uint64)
-        self._pace = 0.0
-        self._cold = False
+        self.is_partial = False
+        """The warm-up ran out of time, so `ids` are those of the start of a pass."""
+        self.whole = Round(0)
+        self._step, self._pace, self._cold = step, 0.0, False
+        self._warm_up_seconds = max(_WARM_UP_SHARE * max_seconds, _LEAST_WARM_UP_SECONDS)
+        self._counts_start_up = True
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self._steps)
 
     def rest(self) -> None:
         """End the workers that passes have left running. More rounds may follow."""
@@ -66,50 +82,105 @@ class Runner:
 
     def prepare(self) -> Timing:
         """Warm up and count, then clock each batch of one pass. That pass is the only round."""
-        epoch = self.read()
+        start, epoch = time.monotonic(), self.read()
         self.ids, self.samples, self.batches = epoch.ids, epoch.samples, epoch.steps
-        if self._stepped or self.destination.moves:
-            self.clocked()  # pays for tracing the step
-        made = self.clocked()
+        is_long = time.monotonic() - start > _LEAST_WARM_UP_SECONDS / 4
+        if self._stepped or self.destination.moves:  # this pays for tracing the step
+            self.clocked(most=2 if is_long and not self._steps else math.inf)
+        # Of a pass that has no end in sight, a shorter look tells as much.
+        made = self.clocked(seconds=self._warm_up_seconds / (4 if self.is_partial else 1))
+        self._take_as_whole(made)
         percentiles = (50, 90, 99)
         waits = np.percentile(made.waits[1:] or made.waits, percentiles).tolist()
         return Timing(
             samples=self.samples,
             batches=self.batches,
-            rounds=(made.seconds,),
+            rounds=(self.whole.seconds,),
             first_batch_seconds=made.waits[0],
             batch_seconds=dict(zip(percentiles, waits)),
             wait_share=self.wait_share(made) if self._stepped else None,
             device=self.destination.name,
             warm_cache=self._warm_cache(),
+            is_partial=self.is_partial,
         )
 
-    def round(self) -> float:
+    def _take_as_whole(self, made: Pass) -> None:
+        """Work out the size and the time of a whole pass, where only its start has been read."""
+        assert self._loop.adapter is not None
+        structure, seconds = self._loop.adapter.structure, made.seconds
+        if self.is_partial and structure.length:
+            self.samples = structure.size or self.samples * structure.length // self.batches
+            self.batches = structure.length
+        self._counts_start_up = not self.is_partial or bool(structure.length)
+        if self.is_partial or made.batches < _SPENT_BELOW * self.batches:
+            start_up = made.waits[0]
+            steady = (made.seconds - start_up) / max(made.batches - 1, 1)
+            seconds = self._pass_seconds(start_up, 1, steady)
+        self.whole = made.load._replace(seconds=max(seconds, 1e-9))
+        self.first_batch_seconds = made.waits[0]
+
+    def _pass_seconds(self, start_up: float, its_batches: int, steady: float) -> float:
+        """A pass of unknown length is taken for so long that its start-up does not count."""
+        if not self._counts_start_up:
+            return steady * self.batches
+        return start_up + steady * (self.batches - its_batches)
+
+    def round(self, samples: int | None = None) -> Round:
         if self._cold:
             self._cold = False
-            self.clocked()  # starts them again
+            self.clocked(most=self._steps or 1)  # starts them again
+        assert self._loop.adapter is not None
+        # Workers deliver their batches together, so only whole turns of them give the rate.
+        turn = self._loop.adapter.batches_at_once()
+        wanted = max(
+            (samples or self.samples) * self.batches / self.samples, _FEWEST_STEADY_BATCHES
+        )
+        steady = turn * math.ceil(wanted / turn)
         # A timed pass reports no progress, so the limit is for all of it.
-        made = self._guarded(lambda guard: guard(self._loop.bare), self._timeout + 10 * self._pace)
-        return max(made.seconds, 1e-9) * self.batches / made.batches
+        limit = self._timeout + 10 * max(self._pace, self.whole.seconds)
+        if self._steps or turn + steady > _SPENT_BELOW * self.batches:
+            if not self.is_partial:
+                made = self._guarded(lambda guard: guard(self._loop.bare), limit, self._least)
+                return made.load._replace(
+                    seconds=max(made.seconds, 1e-9) * self.batches / made.batches
+                )
+            steady = max(self.batches - turn, 1)
+        made = self._guarded(lambda guard: guard(self._loop.bare, turn, steady), limit, steady)
+        seconds = self._pass_seconds(made.seconds - made.steady, turn, made.steady / steady)
+        return made.load._replace(seconds=max(seconds, 1e-9))
 
-    def clocked(self) -> Pass:
-        made = self._guarded(self._loop.clocked, self._timeout)
+    @property
+    def _least(self) -> float:
+        return self._steps or _SPENT_BELOW * self.batches
+
+    def clocked(self, most: float = math.inf, seconds: float = math.inf) -> Pass:
+        """A pass, or as much as `most` batches or `seconds` allow. `steps` goes before the time."""
+        seconds, start = math.inf if self._steps else seconds, time.monotonic()
+        made = self._guarded(
+            lambda guard: self._loop.clocked(guard, most, seconds), self._timeout, 1
+        )
+        if made.batches < min(most, self._least) and time.monotonic() - start < seconds:
+            raise self._ran_out(made.batches)
         self._pace = made.seconds
         return made
 
     def wait_share(self, made: Pass) -> float:
         # Start-up is paid once an epoch, so it would weigh too much in a pass that is cut short.
-        waits = made.waits[1:] if self._steps and made.batches > 1 else made.waits
+        is_cut = self.is_cut or made.batches < _SPENT_BELOW * self.batches
+        waits = made.waits[1:] if is_cut and made.batches > 1 else made.waits
         waiting = sum(waits)
         if self.destination.runs_ahead:
             # Left to itself, Python fetches while the device is still busy with the last step.
-            waiting = min(waiting, max(0.0, self.round() - made.stepping))
+            waiting = min(
+                waiting,
+                max(0.0, self.round().seconds * made.batches / self.batches - made.stepping),
+            )
         return waiting / (waiting + made.stepping * len(waits) / made.batches or 1)
 
     def read(self) -> Epoch:
         """One pass with no clock, which is safe against any hang."""
         options = {"steps_per_epoch": self._steps, "twin": False, **self._reading}
-        recording = record(self._pipeline, epochs=1, **options)
+        recording = self._record(options)
         fault = recording.fault
         if fault and fault.code == "never-ends":
             raise ValueError(
@@ -125,12 +196,35 @@ class Runner:
             raise self._ran_out(epoch.steps)
         return epoch
 
+    def _record(self, options: dict[str, Any]) -> Recording:
+        """Up to the time limit, unless `steps` says how much to read."""
+        if self._steps:
+            return record(self._pipeline, epochs=1, **options)
+        recording = read(self._pipeline, Plan(enough_seconds=self._warm_up_seconds, **options))
+        self.is_partial = recording.cut
+        return recording
+
+    def without_cache(self) -> Runner | None:
+        """The same pipeline as its first pass reads it, if it has a cache that would hide that."""
+        assert self._loop.adapter is not None
+        pipeline = self._loop.adapter.without_cache() if self._warm_cache() else None
+        if pipeline is None:
+            return None
+        cold = copy.copy(self)
+        cold._loop = Loop(pipeline, self._step, None, self.destination)
+        cold._take_as_whole(cold.clocked(seconds=self._warm_up_seconds / 4))
+        return cold
+
+    def signature(self) -> str | None:
+        """Equal for the same samples in any order. None if the warm-up has not seen them all."""
+        return None if self.is_partial else str(signature(self.ids) if len(self.ids) else "")
+
     def observe(self) -> Observed:
         """One pass with its values, to find out how it differs from another pipeline's."""
         options = {**self._reading, "detail": "values", "steps_per_epoch": self._steps}
         return Observed(read(self._pipeline, keeping_all(Plan(twin=False, **options))))
 
-    def _guarded(self, run: Callable[[Guard], Pass], seconds: float) -> Pass:
+    def _guarded(self, run: Callable[[Guard], Pass], seconds: float, least: float) -> Pass:
         try:
             with Deadline(seconds) as deadline:
                 made = run(deadline.call)
@@ -145,7 +239,7 @@ class Runner:
             raised = Finding("pipeline-error", message, error=error)
             raise PipelineAssertionError([self._named(raised)]) from error
         else:
-            if made.batches < (self._steps or _SPENT_BELOW * self.batches):
+            if made.batches < least:
                 raise self._ran_out(made.batches)
             self.destination.verify()
             return made
@@ -156,7 +250,7 @@ class Runner:
         assert self._loop.adapter is not None
         if not self._loop.adapter.structure.cached:
             return False
-        return None if self._steps or is_factory(self._pipeline) else True
+        return None if self._steps or self.is_partial or is_factory(self._pipeline) else True
 
     def _named(self, finding: Finding) -> Finding:
         named = f"{self._name}: {finding.message}"

@@ -9,10 +9,15 @@ from typing import Literal
 
 import numpy as np
 
+from pipeline_checks.timing.load import Round
+
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 RISK = 0.001
 """The chance that any interval of a comparison, at any look, misses the true speed-up."""
+_LOADED_CORES = 0.2  # an idle machine's own services take less
+_FEWEST_TO_ADJUST = 24  # with fewer rounds, the fitted slopes add noise of their own
+_BALANCED = 3  # standard errors
 
 
 @dataclass(frozen=True)
@@ -50,25 +55,57 @@ class Estimate:
 
 
 def estimate(ratios: Sequence[float], risk: float) -> Estimate:
-    """The median of the paired ratios, with an interval that misses with chance `risk`.
+    """The centre of the paired ratios, with an interval that misses with chance `risk`.
 
-    The interval lies between two order statistics (the sign test, inverted), so it assumes
-    nothing about the noise and a burst of load cannot drag it. Too few rounds cannot reach a
-    small risk that way, and get Student's interval on the logarithms.
+    This is Wilcoxon's signed-rank test, inverted. A coin decides each round's order, so the chance
+    holds whatever the load does. Too few rounds cannot reach a small risk that way, and get
+    Student's interval on the logarithms.
     """
     from scipy import special
 
-    logs = np.sort(np.log(ratios))
-    size, middle = len(logs), float(np.median(logs))
-    rank = int(np.sum(special.bdtr(np.arange(size), size, 0.5) <= risk / 2))
-    if rank:
-        low, high = logs[rank - 1], logs[-rank]
+    logs, size = np.log(ratios), len(ratios)
+    means = np.add.outer(logs, logs)[np.triu_indices(size)] / 2
+    spread = math.sqrt(size * (size + 1) * (2 * size + 1) / 24)
+    if has_enough_rounds(size, risk):
+        rank = max(int(len(means) / 2 + special.ndtri(risk / 2) * spread), 1)
+        places = [rank - 1, len(means) // 2, len(means) - rank]
+        low, middle, high = np.partition(means, places)[places]
     elif size > 2:
+        middle = np.median(logs)
         reach = special.stdtrit(size - 1, 1 - risk / 2) * logs.std(ddof=1) / math.sqrt(size)
         low, high = min(middle, logs.mean() - reach), max(middle, logs.mean() + reach)
     else:
-        return Estimate(math.exp(middle))
+        return Estimate(math.exp(np.median(logs)))
     return Estimate(math.exp(middle), math.exp(low), math.exp(high))
+
+
+def has_enough_rounds(size: int, risk: float) -> bool:
+    return 0.5**size <= risk / 2
+
+
+def paired(
+    ours: Sequence[Round], theirs: Sequence[Round], went_first: Sequence[bool], risk: float
+) -> Estimate:
+    """Their time over ours, without the noise that the order and the measured load explain."""
+    a, b = np.array(ours), np.array(theirs)
+    ratios, is_loaded = b[:, 0] / a[:, 0], np.r_[a[:, 2], b[:, 2]].mean() > _LOADED_CORES
+    plain = estimate(ratios.tolist(), risk)
+    if is_loaded and not has_enough_rounds(len(a), risk):
+        # By chance, load with a period near the rounds' may have hit the same side each time.
+        doubt = math.exp(max(a[:, 1].mean(), b[:, 1].mean()))
+        return Estimate(plain.value, plain.low / doubt, plain.high * doubt)
+    if len(a) < _FEWEST_TO_ADJUST:
+        return plain
+    loads = [each for each in (b - a).T[1:] if is_loaded and _is_balanced(each)]
+    known = np.column_stack([np.where(went_first, 1.0, -1.0), *loads])
+    slopes = np.linalg.lstsq(known - known.mean(0), np.log(ratios), rcond=None)[0]
+    adjusted = estimate((ratios / np.exp(known @ slopes)).tolist(), risk)
+    return adjusted if plain.low <= adjusted.value <= plain.high else plain
+
+
+def _is_balanced(differences: np.ndarray) -> bool:
+    """A variant with more threads delays itself. That is its own cost, and no noise to remove."""
+    return bool(abs(differences.mean()) <= _BALANCED * differences.std() / len(differences) ** 0.5)
 
 
 def risk_at(look: int | None, comparisons: int) -> float:

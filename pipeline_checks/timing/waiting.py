@@ -13,6 +13,7 @@ from pipeline_checks.timing.rounds import measuring
 from pipeline_checks.timing.runner import Runner
 
 _LEAD, _MOST_PASSES = 3, 11
+_PASS_SECONDS = 30  # of a longer pass only so much is read
 
 
 @public
@@ -48,7 +49,7 @@ def assert_not_input_bound(
         raise ValueError(f"max_wait is {max_wait}; pass a share below 1, such as 0.1.")
     runner = Runner(
         pipeline, step=step, steps=steps_per_epoch, steps_name="steps_per_epoch", device=device,
-        batched=False, timeout=timeout,
+        batched=False, timeout=timeout, max_seconds=2 * _PASS_SECONDS,
     )  # fmt: skip
     with measuring(runner):
         timing = runner.prepare()
@@ -56,7 +57,7 @@ def assert_not_input_bound(
         while len(shares) < _MOST_PASSES:
             if abs(sum(1 if share > max_wait else -1 for share in shares)) >= _LEAD:
                 break
-            shares.append(runner.wait_share(runner.clocked()))
+            shares.append(runner.wait_share(runner.clocked(seconds=_PASS_SECONDS)))
     share = statistics.median(shares)
     if share > max_wait:
         finding = Finding(

@@ -100,13 +100,14 @@ def test_inconclusive_is_a_warning_and_under_the_strict_option_a_failure(project
         from simulated import Costs
 
         def test_noisy(pipeline_benchmark):
-            variants = {"old": Costs(1), "new": Costs(0.5, 2)}
+            noisy = Costs(*(2 ** (n * 23 % 61 / 3 - 10) for n in range(61)))
+            variants = {"old": Costs(1), "new": noisy}
             pipeline_benchmark.compare(variants, max_seconds=0.1).assert_not_slower("new")
         """
     )
     result = project.go()
     result.assert_outcomes(passed=1, warnings=1)
-    result.stdout.fnmatch_lines(["*test_it.py:5: InconclusiveWarning: undecided: 'new' is*"])
+    result.stdout.fnmatch_lines(["*test_it.py:6: InconclusiveWarning: undecided: 'new' is*"])
     result = project.go("--pipeline-strict")
     result.assert_outcomes(failed=1)
     result.stdout.no_fnmatch_line("*pipeline_checks/*.py*")

@@ -143,12 +143,13 @@ def test_a_pass_whose_length_varies_by_chance_is_timed_per_batch_delivered(clock
     assert timing.interval == pytest.approx((1, 1))
 
 
-def test_streams_need_steps():
+def test_a_stream_is_timed_by_its_start_or_by_steps():
     def endless():
         return itertools.repeat(np.zeros((2, 1)))
 
-    with pytest.raises(ValueError, match="pass steps="):
-        pc.compare({"a": endless, "b": endless}, timeout=0.5)
+    result = pc.compare({"a": endless, "b": endless}, max_seconds=0.01)
+    assert result["b"].is_partial
+    assert "its data not compared" in str(result)
     result = pc.compare({"a": endless, "b": endless()}, steps=7, max_seconds=0.01)
     assert [timing.samples for timing in result.values()] == [14, 14]
 

@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 from pipeline_checks.timing import host, statistics
+from pipeline_checks.timing.load import Round
 from pipeline_checks.timing.rounds import MAX_ROUNDS, MIN_ROUNDS, Race
 from pipeline_checks.timing.statistics import Estimate, estimate
 
@@ -53,7 +54,8 @@ class Machine:
 
 class Entrant:
     def __init__(self, machine, name, cost, samples):
-        self.round = lambda: machine.take(name, cost)
+        self.round = lambda _: Round(machine.take(name, cost))
+        self.whole = Round(0.01)  # so that no shorter rounds are tried
         self.rest = lambda: None
         self.samples = samples
 
@@ -82,11 +84,11 @@ def test_a_difference_must_be_significant_and_large(low, high, expected):
 
 
 @pytest.mark.parametrize("size", [12, 30, 200])
-def test_the_interval_is_the_sign_tests(size):
-    ratios = np.random.default_rng(size).lognormal(size=size)
-    theirs = stats.quantile_test(ratios).confidence_interval(0.999)
-    ours = estimate(ratios, 0.001)
-    assert (ours.low, ours.high) == pytest.approx((theirs.low, theirs.high))
+def test_the_interval_ends_where_wilcoxons_test_rejects(size):
+    logs = np.random.default_rng(size).normal(size=size)
+    ours = estimate(np.exp(logs), 0.001)
+    for outside in (math.log(ours.low) - 1e-9, math.log(ours.high) + 1e-9):
+        assert 0.0002 < stats.wilcoxon(logs - outside, method="exact").pvalue <= 0.001
 
 
 def test_few_rounds_get_students_interval():
@@ -158,7 +160,7 @@ def test_it_is_inconclusive_when_time_is_up():
 
 
 def test_a_large_difference_shows_in_a_few_long_rounds():
-    race = Machine(0).race({"a": 6.0, "b": 3.0})
+    race = Machine(0).race({"a": 6.0, "b": 3.0}, max_seconds=45)
     assert (race.rounds, verdict(race)) == (MIN_ROUNDS, "faster")
 
 
@@ -175,3 +177,50 @@ def test_the_users_random_state_is_left_alone():
     before = random.getstate()
     Machine(0).race({"a": 0.02, "b": 0.01})
     assert random.getstate() == before
+
+
+def test_long_rounds_do_not_outlast_the_budget():
+    race = Machine(0).race({"a": 6.0, "b": 3.0}, max_seconds=10)
+    assert (race.rounds, verdict(race)) == (1, "inconclusive")
+
+
+class Periodic(Machine):
+    """Its load is on for half of each period, and halves the speed."""
+
+    def __init__(self, seed, period):
+        super().__init__(seed, jitter=0.005)
+        self.period, self.now = period, self.random.uniform(0, period)
+
+    def race(self, cost, max_seconds):
+        def take(_):
+            loaded = self.now % self.period < self.period / 2
+            seconds = self.take("", cost * (1 + loaded))
+            return Round(seconds, math.log(2) * loaded, 2.0 * loaded)
+
+        entrant = Entrant(self, "", cost, 100)
+        entrant.round = take
+        options = {"seed": self.random.getrandbits(32), "clock": lambda: self.now}
+        race = Race({"a": entrant, "b": entrant}, {"b": "a"}, max_seconds, **options)
+        race.run(lambda found: found["b"].verdict(0.05) != "inconclusive")
+        return race
+
+
+@pytest.mark.parametrize("rounds", [5, 40])
+@pytest.mark.parametrize("period", [1, 2])
+def test_load_that_keeps_step_with_the_rounds_makes_no_difference(period, rounds):
+    races = [Periodic(seed, 3 * period).race(1, 3 * rounds) for seed in range(300)]
+    assert not {"slower", "faster"} & set(map(verdict, races))
+
+
+def test_measured_load_is_taken_out_but_a_variant_s_own_delay_is_not():
+    rng = np.random.default_rng(0)
+    delays, first = rng.uniform(0, 0.7, (2, 60)), rng.random(60) < 0.5
+
+    def found(own):
+        sides = delays[0] + own, delays[1]
+        rounds = [
+            [Round(math.exp(d + rng.normal(0, 0.01)), d, 1.0) for d in side] for side in sides
+        ]
+        return statistics.paired(*rounds, first, 0.001).verdict(0.05)
+
+    assert (found(own=0), found(own=0.5)) == ("same", "slower")

@@ -20,6 +20,7 @@ from pipeline_checks.adapters.tensorflow import diagnosis, functions, private, s
 from pipeline_checks.adapters.tensorflow.errors import with_sample_name, without_boilerplate
 from pipeline_checks.adapters.tensorflow.probe import DatasetProbe
 from pipeline_checks.adapters.tensorflow.reading import Bundler, TensorFlowFeed
+from pipeline_checks.adapters.tensorflow.recipe import Recipe
 from pipeline_checks.adapters.tensorflow.stages import Chain
 from pipeline_checks.adapters.tensorflow.tags import Twin
 from pipeline_checks.adapters.tensorflow.twin import twin_of
@@ -108,6 +109,12 @@ class DatasetAdapter(Adapter):
     def use_twin(self, scope: Scope, with_contents: bool) -> None:
         self._twin = twin_of(self.pipeline, self._chain, scope, with_contents)
         self.origin, self.tracing_note = self._twin.origin, self._twin.note
+
+    def without_cache(self) -> Any:
+        with contextlib.suppress(Exception):  # TensorFlow's private parts have moved
+            recipe = Recipe.of(self._chain, self.pipeline.options())
+            return recipe.without("cache").build() if "cache" in recipe.kinds else None
+        return None
 
     def has_batches_like(self, other: Any) -> bool:
         def forms(dataset: Any) -> list[Any]:

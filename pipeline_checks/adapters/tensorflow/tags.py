@@ -53,6 +53,19 @@ def call(wrapper: Any, *arguments: Any) -> Any:
     return structure.from_compatible_tensor_list(wrapper.output_structure, outputs)
 
 
+def one_of(parts: tuple[Any, ...], spec: Any) -> Any:
+    """The element that tf.data has passed to a function as `parts`."""
+    return parts if type(spec) is tuple else parts[0]
+
+
+def parallelism(dataset: Any) -> dict[str, Any]:
+    """The arguments that make a stage as parallel as this one."""
+    if (calls := getattr(dataset, "_num_parallel_calls", None)) is None:
+        return {}
+    order = {"true": True, "false": False}.get(getattr(dataset, "_deterministic", ""))
+    return {"num_parallel_calls": calls, "deterministic": order}
+
+
 def _fingerprint(element: Any) -> Any:
     parts = tf.nest.flatten(element, expand_composites=True)
     if len(parts) == 1 and parts[0].dtype == tf.string and parts[0].shape.rank == 0:

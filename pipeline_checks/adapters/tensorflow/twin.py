@@ -44,7 +44,9 @@ from pipeline_checks.adapters.tensorflow.tags import (
     as_written,
     call,
     counting,
+    one_of,
     one_tag_per_row,
+    parallelism,
     renumbering,
     untagged,
     with_fingerprints,
@@ -52,7 +54,6 @@ from pipeline_checks.adapters.tensorflow.tags import (
 from pipeline_checks.core.scope import Scope
 
 Dataset = tf.data.Dataset
-_ORDERS = {"true": True, "false": False}
 
 
 def twin_up_to(dataset: Any, chain: Chain, scope: Scope) -> Twin:
@@ -67,13 +68,6 @@ def twin_of(dataset: Any, chain: Chain, scope: Scope, with_contents: bool) -> Tw
         twin = Twin(twin.dataset.map(as_written(lambda _, element: ({}, element))), note=note)
     options = dataset.options()
     return twin.then(twin.dataset.with_options(options)) if options != tf.data.Options() else twin
-
-
-def _parallelism(dataset: Any) -> dict[str, Any]:
-    if (calls := getattr(dataset, "_num_parallel_calls", None)) is None:
-        return {}
-    order = _ORDERS.get(getattr(dataset, "_deterministic", ""))
-    return {"num_parallel_calls": calls, "deterministic": order}
 
 
 class _Builder:
@@ -121,7 +115,7 @@ class _Builder:
             twin = Twin(counting(rebuilt), Origin([store]))
             wanted = self._with_contents and node.kind != "range"
             return twin.then(with_fingerprints(twin.dataset)) if wanted else twin
-        tagged = rebuilt.map(as_written(lambda *parts: ({}, _one_of(parts, rebuilt.element_spec))))
+        tagged = rebuilt.map(as_written(lambda *parts: ({}, one_of(parts, rebuilt.element_spec))))
         tagged = with_fingerprints(tagged) if "map" in self._chain.kinds else tagged
         return Twin(tagged, note=f"tracing cannot pass {stages.label(node)}")
 
@@ -143,7 +137,7 @@ class _Builder:
         """The stages that treat every element alike."""
         twin, node = self._input(dataset), self._node(dataset)
         given = (getattr(dataset, name) for name in _ARGUMENTS[node.kind])
-        return twin.then(getattr(twin.dataset, node.kind)(*given, **_parallelism(dataset)))
+        return twin.then(getattr(twin.dataset, node.kind)(*given, **parallelism(dataset)))
 
     def prefetch(self, dataset: Any) -> Twin:
         twin = self._input(dataset)
@@ -207,7 +201,7 @@ class _Builder:
     def map(self, dataset: Any) -> Twin:
         twin = self._input(dataset)
         function = as_written(lambda tags, element: (tags, call(dataset._map_func, element)))
-        return twin.then(twin.dataset.map(function, **_parallelism(dataset)))
+        return twin.then(twin.dataset.map(function, **parallelism(dataset)))
 
     def filter(self, dataset: Any) -> Twin:
         twin, kind = self._input(dataset), self._node(dataset).kind
@@ -338,11 +332,6 @@ class _Builder:
         return Twin(join(parts), Origin(stores))
 
 
-def _one_of(parts: tuple[Any, ...], spec: Any) -> Any:
-    """The element that tf.data has passed to a function as `parts`."""
-    return parts if type(spec) is tuple else parts[0]
-
-
 def _with_paths(arrays: Any) -> list[tuple[Any, Any]]:
     """Each array under the name that says whether it is a label."""
     found = nest.flatten_with_tuple_paths(arrays)
@@ -367,7 +356,7 @@ def _only_the_original_shows(cache_file: str) -> bool:
 def _expanded(inputs: Any, original: Any, function: Callable[..., Any]) -> Any:
     if not hasattr(original, "_cycle_length"):
         return inputs.flat_map(function)
-    options = _parallelism(original)
+    options = parallelism(original)
     if not options and type(original).__name__ == "ParallelInterleaveDataset":  # num_parallel_reads
         options = {"num_parallel_calls": original._cycle_length}
     return inputs.interleave(function, original._cycle_length, original._block_length, **options)

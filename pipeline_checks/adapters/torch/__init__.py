@@ -108,6 +108,9 @@ class DataLoaderAdapter(Adapter):
         loader._iterator = None
         return True
 
+    def batches_at_once(self) -> int:
+        return max(self.pipeline.num_workers, 1)
+
     def has_batches_like(self, other: Any) -> bool:
         return isinstance(other, data.DataLoader)
 

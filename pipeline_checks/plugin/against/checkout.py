@@ -1,11 +1,16 @@
-"""A copy of the files at a git ref. It writes nothing to the repository."""
+"""A copy of the files at a git ref. It changes neither the working tree nor git's index."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+
+_SUBMODULE = "160000 "  # git's mode for one
+_CACHES = ("__pycache__", ".pytest_cache", ".benchmarks")
 
 
 class GitError(Exception):
@@ -36,13 +41,38 @@ def export(start: Path, ref: str, scratch: Path) -> Checkout:
         raise GitError(f"{start} is not in a git working tree ({error})") from None
     commit = _resolve(repository, ref)
     checkout = Checkout(repository, scratch, f"{ref} ({commit[:7]})")
-    checkout.tree.mkdir(parents=True)
-    # An index of our own: `git worktree` would write to .git, and `git archive` drops files.
-    index = {"GIT_INDEX_FILE": str(scratch / "index")}
-    whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
-    _git(repository, *whole, "read-tree", commit, **index)
-    _git(repository, *whole, "checkout-index", "-a", f"--prefix={checkout.tree}/", **index)
+    _copy(repository, commit, checkout.tree, scratch / "index")
     return checkout
+
+
+def _copy(repository: Path, commit: str, tree: Path, index: Path) -> None:
+    tree.mkdir(parents=True, exist_ok=True)
+    index.unlink(missing_ok=True)
+    # An index of our own: `git worktree` would write to .git, and `git archive` drops files.
+    own = {"GIT_INDEX_FILE": str(index)}
+    whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
+    _git(repository, *whole, "read-tree", commit, **own)
+    _git(repository, *whole, "checkout-index", "-a", f"--prefix={tree}/", **own)
+    for entry in _git(repository, "ls-files", "-z", "--stage", **own).split("\0"):
+        details, _, name = entry.partition("\t")
+        if details.startswith(_SUBMODULE) and (repository / name / ".git").exists():
+            try:
+                _copy(repository / name, details.split()[1], tree / name, index)
+            except GitError:  # that commit has not been fetched, so the present one stands in
+                shutil.rmtree(tree / name)
+                (tree / name).symlink_to(repository / name)
+    _link_ignored(repository, tree)
+
+
+def _link_ignored(repository: Path, tree: Path) -> None:
+    """Data that git ignores is found at the ref as it is here. It may be too large to copy."""
+    ignored = _git(repository, "ls-files", "-z", "-oi", "--exclude-standard", "--directory")
+    for name in map(Path, filter(None, ignored.split("\0"))):
+        is_cache = name.name in _CACHES or name.suffix == ".pyc"
+        if not is_cache and not os.path.lexists(tree / name):
+            with contextlib.suppress(OSError):  # at the ref, a file may be where a folder is now
+                (tree / name).parent.mkdir(parents=True, exist_ok=True)
+                (tree / name).symlink_to(repository / name)
 
 
 def _resolve(repository: Path, ref: str) -> str:

@@ -15,11 +15,14 @@ import pytest
 from pipeline_checks.core import events
 from pipeline_checks.core.display import listing, one_line, rate
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
-from pipeline_checks.plugin.against import checkout, command, copies
+from pipeline_checks.plugin.against import checkout, command, copies, data
 from pipeline_checks.plugin.against.process import EndedError, Process
 from pipeline_checks.plugin.changes import Changes
-from pipeline_checks.timing.results import slowdown_settled, undecided
-from pipeline_checks.timing.rounds import Entrant, Race
+from pipeline_checks.timing.cutting import Entrant
+from pipeline_checks.timing.load import Round
+from pipeline_checks.timing.results import FIRST_PASS, slowdown_settled, undecided
+from pipeline_checks.timing.rounds import Race
+from pipeline_checks.timing.runner import Runner
 
 _PATIENCE_SECONDS = 300
 
@@ -64,9 +67,10 @@ class _Remote:
     process: Process
     variant: str
     samples: int
+    whole: Round
 
-    def round(self) -> float:
-        return self.process.ask("round", variant=self.variant)["seconds"]
+    def round(self, samples: int | None = None) -> Round:
+        return Round(*self.process.ask("round", variant=self.variant, samples=samples)["round"])
 
     def rest(self) -> None:
         """Its workers end with its process."""
@@ -84,12 +88,13 @@ class AtRef:
         self._started = started
         self._process: Process | None = None
         self._ended: EndedError | None = None
+        self._other_data: list[Finding] = []
 
     def close(self) -> None:
         if self._process is not None:
             self._process.stop()
 
-    def check(self, runners: Mapping[str, Entrant], tolerance: float, max_seconds: float) -> None:
+    def check(self, runners: Mapping[str, Runner], tolerance: float, max_seconds: float) -> None:
         label = self._checkout.label
         try:
             changes = None if self._ended else self._race(runners, tolerance, max_seconds)
@@ -99,35 +104,42 @@ class AtRef:
             events.note(f"not compared: this benchmark is new since {label}.")
         elif self._ended:
             message = f"not compared: the test is broken at {label}: {self._ended}"
-            events.note(message)
-            fix = "if it needs files that git does not hold, give them an absolute path."
+            events.publish({"kind": "uncompared", "why": message, "error": self._ended.error})
+            fix = "make it run there, or compare with a later ref."
             undecided(Finding("undecided", message, fix))
         elif changes:
             events.publish(changes)
             changes.enforce()
+        if self._other_data and self._item.config.option.pipeline_same_data:
+            data.enforce(self._other_data)
 
     def _race(
-        self, runners: Mapping[str, Entrant], tolerance: float, max_seconds: float
+        self, runners: Mapping[str, Runner], tolerance: float, max_seconds: float
     ) -> Changes | None:
         label = self._checkout.label
         if self._process is None:
             self._process = self._start()
         else:
             self._process.tell("next")
-        theirs: dict[str, int] = self._process.hear()["samples"]
+        theirs = {
+            name: _Remote(self._process, name, samples, Round(*whole))
+            for name, (samples, whole) in self._process.hear()["variants"].items()
+        }
         for name in {**runners, **theirs}:
             if name not in theirs or name not in runners:
                 state = "new" if name in runners else "gone"
                 events.note(f"not compared: {name!r} is {state} since {label}.")
-            elif theirs[name] != runners[name].samples:
-                counts = f"{runners[name].samples:,} samples, and {theirs[name]:,} at {label}"
-                events.note(f"{name!r} delivers {counts}; speeds are per sample.")
+            elif not name.endswith(FIRST_PASS) and (
+                found := data.difference(name, runners[name], self._process, label)
+            ):
+                events.publish({"kind": "note", "notes": str(found).split("\n")})
+                self._other_data.append(found)
         both = [name for name in runners if name in theirs]
         if not both:
             return None
 
-        entrants = {f"now {name}": runners[name] for name in both}
-        entrants |= {f"then {name}": _Remote(self._process, name, theirs[name]) for name in both}
+        entrants: dict[str, Entrant] = {f"now {name}": runners[name] for name in both}
+        entrants |= {f"then {name}": theirs[name] for name in both}
         race = Race(entrants, {f"now {name}": f"then {name}" for name in both}, max_seconds)
         race.run(lambda found: all(slowdown_settled(each, tolerance) for each in found.values()))
         self._prove(self._process.ask("audit"))
@@ -161,6 +173,7 @@ class AtRef:
                 raise PipelineAssertionError([Finding("undecided", message, fix)])
         scratch = Path(tempfile.mkdtemp(dir=made.scratch, prefix=""))
         orders, cwd = command.orders(self._item, made)
+        orders["arguments"].append(f"--basetemp={scratch / 'tmp'}")
         orders |= {
             "test": self._test,
             "own_files": own_files,

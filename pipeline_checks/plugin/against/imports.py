@@ -70,7 +70,8 @@ class Redirect:
         twin = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
         if (self._tree / inside).is_file():
             twin = importlib.util.spec_from_file_location(name, self._tree / inside)
-        if twin is not None and twin.has_location:
+        is_linked = twin is not None and self.relative(twin.origin or self._tree.name) == inside
+        if twin is not None and twin.has_location and not is_linked:
             if path is None and str(folder) not in sys.path:
                 sys.path.insert(0, str(folder))  # spawned workers get sys.path but not this finder
             return twin

@@ -60,12 +60,18 @@ class Peer:
 
     def serve(self, runners: Mapping[str, Any]) -> None:
         """Stand in for one call of `pipeline_benchmark`."""
-        self.say({"samples": {name: runner.samples for name, runner in runners.items()}})
+        self.say({"variants": {name: [r.samples, r.whole] for name, r in runners.items()}})
         while (request := self._requests.get())["do"] != "next":
             if request["do"] == "audit":
                 self.say(self._redirect.audit())
+            elif request["do"] == "observe":
+                recording = runners[request["variant"]].observe().recording
+                Path(request["file"]).write_bytes(pickle.dumps(recording))
+                self.say({})
+            elif request["do"] == "signature":
+                self.say({"signature": runners[request["variant"]].signature()})
             else:
-                self.say({"seconds": runners[request["variant"]].round()})
+                self.say({"round": runners[request["variant"]].round(request["samples"])})
 
     def pytest_configure(self, config: Any) -> None:
         for name, value in self._orders["options"].items():
@@ -89,7 +95,7 @@ class Peer:
                 reason = crash.message.partition("\n")[0]
             else:
                 reason = last_line(report.longreprtext)
-            self.ending = {"ended": "broken", "reason": reason}
+            self.ending = {"ended": "broken", "reason": reason, "error": report.longreprtext}
 
 
 def last_line(text: str) -> str:

@@ -23,9 +23,10 @@ from pipeline_checks.plugin.against.peer import GRACE_SECONDS, last_line
 class EndedError(Exception):
     """The other process has nothing more to time."""
 
-    def __init__(self, reason: str, *, new: bool = False) -> None:
+    def __init__(self, reason: str, *, new: bool = False, error: str = "") -> None:
         super().__init__(reason)
         self.new = new
+        self.error = error or reason
 
 
 class Process:
@@ -33,6 +34,7 @@ class Process:
         self, orders: Mapping[str, Any], cwd: Path, scratch: Path, patience: float
     ) -> None:
         self._patience = patience
+        self.scratch = scratch
         self._log = scratch / "log"
         self._replies: queue.Queue[dict[str, Any]] = queue.Queue()
         (scratch / "orders").write_bytes(pickle.dumps(orders))
@@ -41,7 +43,7 @@ class Process:
             for name, value in os.environ.items()
             if not name.startswith(("PYTEST_XDIST_", "PYTEST_ADDOPTS", "COV_CORE_"))
         }
-        environment |= {"PWD": str(cwd), "TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": "1"}
+        environment |= {"PWD": str(cwd), "PYTHONDONTWRITEBYTECODE": "1"}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.peer", str(scratch / "orders")],
@@ -77,14 +79,16 @@ class Process:
                 reply = self._replies.get(timeout=0.5)
             except queue.Empty:
                 if status is not None:
-                    raise EndedError(f"its process ended with status {status}") from None
+                    reason = f"its process ended with status {status}"
+                    raise EndedError(reason, error=self._log.read_text(errors="replace")) from None
                 if time.monotonic() > give_up:
                     raise EndedError(f"it gave no answer in {self._patience:.0f} s") from None
                 continue
             if "ended" not in reply:
                 return reply
-            reason = reply["reason"] or last_line(self._log.read_text(errors="replace"))
-            raise EndedError(reason, new=reply["ended"] == "new")
+            log = self._log.read_text(errors="replace")
+            reason, error = reply["reason"] or last_line(log), reply.get("error") or log
+            raise EndedError(reason, new=reply["ended"] == "new", error=error)
 
     def ask(self, do: str, **details: Any) -> dict[str, Any]:
         self.tell(do, **details)

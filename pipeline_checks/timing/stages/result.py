@@ -11,18 +11,25 @@ from typing import Any
 from pipeline_checks.core.display import Table, count, duration
 from pipeline_checks.timing.tables import Measurement, Summary
 
-WORTH_ADVICE = 0.2
-"""The share of a pass from which a stage gets a suggestion."""
-_ROUNDS = range(3, 10)
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 9
+_LEAST_SECONDS = 2  # a tiny budget is stretched to this for the fewest rounds
+
+
+def times(runs: Sequence[Callable[[], float]], max_seconds: float) -> list[tuple[float, ...]]:
+    """Each run's times over interleaved rounds."""
+    rounds: list[list[float]] = []
+    start = time.perf_counter()
+    while len(rounds) < _MOST_ROUNDS:
+        rounds.append([run() for run in runs])
+        limit = max(max_seconds, _LEAST_SECONDS if len(rounds) < _FEWEST_ROUNDS else 0)
+        if (time.perf_counter() - start) * (1 + 1 / len(rounds)) > limit:
+            break
+    return list(zip(*rounds))
 
 
 def best_times(runs: Sequence[Callable[[], float]], max_seconds: float) -> list[float]:
-    """Each run's shortest time over interleaved rounds, since other load only ever adds time."""
-    rounds: list[list[float]] = []
-    give_up = time.perf_counter() + max_seconds
-    while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[-1] and time.perf_counter() < give_up):
-        rounds.append([run() for run in runs])
-    return [min(times) for times in zip(*rounds)]
+    """The shortest, since other load only ever adds time."""
+    return list(map(min, times(runs, max_seconds)))
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Profile(Measurement):
     loop_seconds: float
     """What handing the batches to a Python loop adds."""
     suggestions: Mapping[str, str]
-    """Advice by its code, the most promising first."""
+    """Advice by its code, with the gain that it had when it was tried. The largest is first."""
     notes: tuple[str, ...] = ()
 
     @property

@@ -5,42 +5,45 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from pipeline_checks.adapters.tensorflow import functions
+from pipeline_checks.adapters.tensorflow.recipe import Recipe
 from pipeline_checks.adapters.tensorflow.stages import (
     BATCHING,
     DEVICE,
     SHUFFLING,
     Chain,
     label,
-    parallel,
 )
 from pipeline_checks.timing.runner import Runner
-from pipeline_checks.timing.stages.result import WORTH_ADVICE, Profile, Stage, best_times
+from pipeline_checks.timing.stages.result import Profile, Stage, best_times
+from pipeline_checks.timing.stages.rewrites import REWRITES
+from pipeline_checks.timing.stages.trials import Trials
 
 _ONE_FOR_ONE = {"map", "prefetch", "cache", "repeat", "take", "zip", "snapshot", *DEVICE}
 _COUNTING_SECONDS = 1.0
-_TINY_CALL_SECONDS = 100e-6
-"""A function that takes less per element is mostly the cost of calling it."""
 
 
 def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
+    def one_pass() -> float:
+        return runner.round().seconds
+
     try:
         chain = Chain(pipeline)
         nodes, labels = chain.nodes, [label(node) for node in chain.nodes]
     except Exception:  # TensorFlow's private parts have moved
-        (whole,) = best_times([runner.round], max_seconds)
+        (whole,) = best_times([one_pass], max_seconds)
         note = "This version of TensorFlow does not show the stages."
         return Profile((Stage("dataset", whole),), runner.batches, 0.0, {}, (note,))
-    needs = _needs(chain, runner.batches, _COUNTING_SECONDS + 2 * runner.round())
+    needs = _needs(chain, runner.batches, _COUNTING_SECONDS + 2 * one_pass())
     first = len(nodes) - len(needs)
     on_device = min(chain.find(*DEVICE), default=len(nodes))
     drains = [_drain(nodes[at].dataset, needs[at]) for at in range(first, on_device)]
-    *reached, whole = best_times([*drains, runner.round], max_seconds)
+    *reached, whole = best_times([*drains, one_pass], max_seconds / 3)
     upto = dict(enumerate(reached, first)) | dict.fromkeys(range(on_device, len(nodes)), whole)
 
     # A warm cache hides all that comes before it.
@@ -72,13 +75,36 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
     if any(len(node.inputs) > 1 for node in chain.nodes):
         notes.append("A stage that joins datasets includes its other inputs.")
     loop = whole - upto[len(nodes) - 1]
-    advice = dict(_suggestions(chain, stages, needs, whole, loop))
-    rewrites = pipeline.options().experimental_optimization
-    # Its default rewrites add a prefetch, and also read ahead for a batch stage.
-    reads_ahead = rewrites.inject_prefetch is not False or "batch" in chain.kinds
-    if reads_ahead and rewrites.apply_default_optimizations is not False:
-        advice.pop("prefetch", None)
-    return Profile(tuple(stages.values()), runner.batches, loop, advice, tuple(notes))
+    batching = min(chain.find(*BATCHING), default=len(nodes))
+    samples = needs.get(batching - 1, runner.batches)
+    advice, more = _advice(
+        chain, pipeline.options(), samples, whole / runner.batches, loop > whole / 2, max_seconds
+    )
+    return Profile(tuple(stages.values()), runner.batches, loop, advice, (*more, *notes))
+
+
+def _advice(
+    chain: Chain,
+    given: Any,
+    samples: int,
+    batch_seconds: float,
+    is_loop_bound: bool,
+    max_seconds: float,
+) -> tuple[dict[str, str], list[str]]:
+    """The suggestions, and a note on their combination or on why there are none."""
+    codes = [code for code in REWRITES if is_loop_bound or code != "larger-batches"]
+    options = given.experimental_optimization
+    # TensorFlow's default rewrites add a prefetch, and also read ahead for a batch stage.
+    reads_ahead = options.inject_prefetch is not False or "batch" in chain.kinds
+    if reads_ahead and options.apply_default_optimizations is not False:
+        codes.remove("prefetch")
+    try:
+        trials = Trials(Recipe.of(chain, given), samples)
+        found = trials.suggestions(codes, max_seconds / 2, batch_seconds)
+        together = trials.together(found, max_seconds / 8)
+    except Exception as error:
+        return {}, [f"No advice could be tried: {type(error).__name__}: {error}"]
+    return found, [together] if together else []
 
 
 def _drain(dataset: Any, elements: int) -> Callable[[], float]:
@@ -139,64 +165,3 @@ def _count(dataset: Any, seconds: float) -> int | None:
         if growth < 2:
             return None
         limit = int(limit * growth)
-
-
-def _suggestions(
-    chain: Chain, stages: dict[int, Stage], needs: dict[int, int], whole: float, loop: float
-) -> Iterator[tuple[str, str]]:
-    costly = [
-        at
-        for at in sorted(stages, key=lambda at: -stages[at].seconds)
-        if not stages[at].cached and stages[at].seconds >= WORTH_ADVICE * whole
-    ]
-    given: set[str] = set()
-    for at in costly:
-        for code, advice in _remedies(chain, at, stages[at], stages[at].seconds / needs[at]):
-            if code not in given:
-                given.add(code)
-                yield code, advice
-    if loop > whole / 2:
-        yield (
-            "larger-batches",
-            "most of the time is Python's cost per batch; use fewer, larger ones.",
-        )
-    if costly and not {"prefetch", "prefetch_to_device"} & set(_after(chain, max(costly))):
-        yield (
-            "prefetch",
-            "end with prefetch(tf.data.AUTOTUNE), so that batches are made during the step.",
-        )
-
-
-def _after(chain: Chain, at: int) -> Sequence[str]:
-    return chain.kinds[at + 1 :]
-
-
-def _remedies(chain: Chain, at: int, stage: Stage, each: float) -> Iterator[tuple[str, str]]:
-    kind, before = chain.kinds[at], chain.kinds[: at + 1]
-    batched_later = not BATCHING.isdisjoint(_after(chain, at))
-    only_rows = {"from_tensor_slices", "shuffle", "repeat", "batch"}.issuperset(before)
-    if before[0] == "from_tensor_slices" and only_rows and "batch" in chain.kinds:
-        yield (
-            "no-slicing",
-            "from_tensor_slices cuts out every row and batch joins them again. Use "
-            "from_tensors(arrays).rebatch(n), or shuffle and batch indices and tf.gather them.",
-        )
-    if kind == "map" and batched_later and each < _TINY_CALL_SECONDS:
-        yield "batch-before-map", f"call batch() before {stage.label}, and work on whole batches."
-    elif kind in ("map", "interleave") and not parallel(chain.nodes[at]):
-        yield "parallel-map", f"give {stage.label} num_parallel_calls=tf.data.AUTOTUNE."
-    if not only_rows and kind not in (*SHUFFLING, *DEVICE) and _same_every_pass(chain, at):
-        yield (
-            "cache",
-            f"call cache() after {stage.label}, if its output fits in memory and nothing up to "
-            "there is meant to be random.",
-        )
-
-
-def _same_every_pass(chain: Chain, at: int) -> bool:
-    """A cache after a shuffle or a random draw would freeze it."""
-    return "cache" not in chain.kinds[at:] and not any(
-        node.kind in (*SHUFFLING, "repeat", "sample_from_datasets")
-        or functions.draws(node.function)
-        for node in chain.nodes[: at + 1]
-    )

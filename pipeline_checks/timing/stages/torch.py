@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch.utils import data
 
 from pipeline_checks.adapters import adapter_for
+from pipeline_checks.adapters.state import generators_in
 from pipeline_checks.core.display import where
 from pipeline_checks.timing.runner import Runner
-from pipeline_checks.timing.stages.result import WORTH_ADVICE, Profile, Stage, best_times
-from pipeline_checks.timing.stages.torch_probes import probed
+from pipeline_checks.timing.stages import advice
+from pipeline_checks.timing.stages.result import Profile, Stage, best_times
+from pipeline_checks.timing.stages.torch_probes import probed, with_settings
+
+_MOST_WORKERS = 32
+_LEAST_SAVING = 0.03
+_WORDS = {
+    "more-workers": "raise num_workers, and keep the workers from epoch to epoch.",
+    "persistent-workers": "pass persistent_workers=True, so that workers start only once.",
+}
 
 
 def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
@@ -39,7 +51,7 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
         return passes[-1][0]
 
     try:
-        best_times([one_pass], max_seconds)
+        best_times([one_pass], max_seconds / 4)
     finally:
         copy.finish()
     whole, fetch, fetch_on_core, collate, _ = min(passes)
@@ -51,10 +63,10 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
         Stage("collate", collate * scale, _where(loader.collate_fn)),
         Stage("transfer", max(0.0, whole - (fetch + collate) * scale)),
     )
-    room = workers < (cores or 1) or fetch_on_core < fetch / 4  # a free core, or waiting for I/O
-    advice = dict(_suggestions(loader, stages, whole, room))
+    tried = _settings(loader, cores or 1, waits=fetch_on_core < fetch / 2)
+    found = _suggestions(loader, runner, tried, max_seconds / 2) if tried else {}
     note = "transfer is the rest: sampling, starting workers, sending, pinning and the device copy."
-    return Profile(stages, runner.batches, 0.0, advice, (note,))
+    return Profile(stages, runner.batches, 0.0, found, (note,))
 
 
 def _fetcher(dataset: Any) -> Any:
@@ -68,14 +80,60 @@ def _where(function: Any) -> str:
     return "" if code is None or theirs else where(code)
 
 
+def _settings(loader: Any, cores: int, waits: bool) -> dict[int, str]:
+    """The numbers of persistent workers to try, each with its code."""
+    now = loader.num_workers
+    found = {now: "persistent-workers"} if now and not loader.persistent_workers else {}
+    # Each worker would start with the same copy of a generator that the dataset keeps.
+    if now or not any(generators_in(loader.dataset)):
+        more = (max(cores // 2, 2), cores, *((2 * cores, 4 * cores) if waits else ()))
+        found |= {number: "more-workers" for number in more if now < number <= _MOST_WORKERS}
+    return found
+
+
 def _suggestions(
-    loader: Any, stages: tuple[Stage, ...], whole: float, room: bool
-) -> Iterator[tuple[str, str]]:
-    transfer = stages[-1].seconds
-    if transfer < whole / 2 and room:
-        yield (
-            "more-workers",
-            f"raise num_workers from {loader.num_workers}, and keep them persistent.",
-        )
-    if transfer >= WORTH_ADVICE * whole and loader.num_workers and not loader.persistent_workers:
-        yield "persistent-workers", "pass persistent_workers=True, so that workers start only once."
+    loader: Any, runner: Runner, tried: dict[int, str], seconds: float
+) -> dict[str, str]:
+    is_stream = isinstance(loader.dataset, data.IterableDataset)
+    if is_stream and runner.is_cut:  # only a whole pass shows that workers do not repeat each other
+        tried = {number: code for number, code in tried.items() if number == loader.num_workers}
+    order = None if is_stream else list(itertools.islice(loader._index_sampler, runner.batches))
+    with contextlib.ExitStack() as stack:
+
+        def copy(**settings: Any) -> Any:
+            made = with_settings(loader, order, **settings)
+            stack.callback(adapter_for(made).finish)
+            return _Cut(made, runner.batches) if runner.is_cut and is_stream else made
+
+        original = copy()
+        old = advice.observed(original)
+        is_random = not advice.have_same_data(advice.observed(original), old)
+
+        def has_same_data(candidate: Any) -> bool:
+            with contextlib.suppress(Exception):  # a dataset that cannot be forked, for one
+                new = advice.observed(candidate)
+                as_many = new.recording.epochs[0].samples == old.recording.epochs[0].samples
+                return as_many if is_random else advice.have_same_data(new, old)
+            return False
+
+        copies = {number: copy(num_workers=number, persistent_workers=True) for number in tried}
+        copies = {number: each for number, each in copies.items() if has_same_data(each)}
+        runs = list(map(advice.timer, (original, *copies.values())))
+        gains = dict(zip(copies, advice.gains(runs, seconds)))
+    found, best = {}, 1.0
+    for number, gain in gains.items():
+        # More workers must be clearly better than fewer, and save more than a crumb of the pass.
+        saves = 1 / best - 1 / gain > _LEAST_SAVING
+        if gain >= advice.WORTH_CHANGING * best and saves:
+            rewritten = f"DataLoader(num_workers={number}, persistent_workers=True)"
+            found[tried[number]], best = advice.worded(_WORDS[tried[number]], gain, rewritten), gain
+    return dict(reversed(found.items()))
+
+
+@dataclass(frozen=True)
+class _Cut:
+    loader: Any
+    batches: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.loader, self.batches)

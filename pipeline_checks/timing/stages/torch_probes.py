@@ -71,18 +71,24 @@ class _Collate:
         return batch, [*fetching.tolist(), *collating.tolist()]
 
 
+def with_settings(loader: Any, order: Any = None, **changed: Any) -> Any:
+    """A copy of the loader. `order` takes the place of its sampler, or of its batch sampler."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        drawn = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    elif loader.batch_sampler is not None:
+        drawn = {"batch_sampler": order or loader.batch_sampler}
+    else:
+        drawn = {"sampler": order or loader.sampler, "batch_size": None}
+    same = (
+        "dataset", "collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn",
+        "multiprocessing_context", "generator", "prefetch_factor", "persistent_workers",
+    )  # fmt: skip
+    return data.DataLoader(**{name: getattr(loader, name) for name in same} | drawn | changed)
+
+
 def probed(loader: Any) -> Any:
     """Yields each batch with four times: fetching on the clock and on a core, then collating."""
-    if isinstance(loader.dataset, data.IterableDataset):
-        dataset: Any = _Streamed(loader.dataset)
-        order = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-    elif loader.batch_sampler is not None:
-        dataset, order = _Indexed(loader.dataset), {"batch_sampler": loader.batch_sampler}
-    else:
-        dataset, order = _Indexed(loader.dataset), {"sampler": loader.sampler, "batch_size": None}
-    same = (
-        "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
-        "generator", "prefetch_factor", "persistent_workers",
-    )  # fmt: skip
-    settings = {name: getattr(loader, name) for name in same}
-    return data.DataLoader(dataset, collate_fn=_Collate(loader.collate_fn), **order, **settings)
+    proxy = _Streamed if isinstance(loader.dataset, data.IterableDataset) else _Indexed
+    return with_settings(
+        loader, dataset=proxy(loader.dataset), collate_fn=_Collate(loader.collate_fn)
+    )
