@@ -49,12 +49,15 @@ def test_a_round_takes_at_most_2_percent_longer_than_a_bare_loop(make, step, req
                 step(batch)
         return time.perf_counter() - start
 
+    def timed():
+        return runner.round().seconds
+
     ratios, end = [], time.perf_counter() + SECONDS
     while time.perf_counter() < end:
-        ratios += [runner.round() / bare(), 1 / (bare() / runner.round())]
+        ratios += [timed() / bare(), 1 / (bare() / timed())]
     found = estimate(ratios, 0.05)
     print(
-        f"\n{make.__name__}, {runner.round() / runner.batches * 1e6:.2f} us a batch: "
+        f"\n{make.__name__}, {timed() / runner.batches * 1e6:.2f} us a batch: "
         f"{found.value:.3f} ({found.low:.3f} to {found.high:.3f}, {len(ratios)} pairs)"
     )
     assert found.value <= 1.02

@@ -1,6 +1,6 @@
 """False alarms and misses under bursty load, ours and pytest-benchmark's.
 
-Run with: pytest -s tests/benchmarks/test_verdicts.py
+Run with: TRIALS=10 pytest -s tests/benchmarks/test_verdicts.py. All 200 trials take half a day.
 """
 
 import collections
@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,12 +16,8 @@ from pytest_benchmark.utils import parse_compare_fail
 
 import pipeline_checks as pc
 
-SLOWER_TRIALS = int(os.environ.get("TRIALS", 100))
-EQUAL_TRIALS = 2 * SLOWER_TRIALS
+TRIALS = int(os.environ.get("TRIALS", 200))
 WORK = 100
-MAX_SECONDS = 4.5  # the warm-up and the check of the data must fit into 5 s too
-THEIR_SECONDS = 0.25
-"""For each side of pytest-benchmark's comparison."""
 
 BURSTS = """
 import os, random, sys, time
@@ -53,95 +48,122 @@ def bursty_load():
             process.wait()
 
 
-def python_pipeline(work):
+def python_pipeline(work, batches):
     x = np.random.default_rng(0).random((32, 256))
 
-    def batches():
-        for left in range(work, 0, -1):
-            batch = np.sort(x + left)
-            if left <= WORK:
-                yield batch
+    def epoch():
+        for number in range(batches):
+            for _ in range(work // 5):
+                batch = np.sort(x + number)
+            yield batch
 
-    return batches
+    return epoch
 
 
-def tf_pipeline(work, samples=32):
+def tf_pipeline(work, batches):
     """With TensorFlow's default options, so its background threads compete with the load."""
     import tensorflow as tf
 
     def costly(row):
         return row + 0 * tf.reduce_sum(tf.math.lgamma(tf.tile(row, [work])))
 
-    x = 1 + np.random.default_rng(0).random((samples, 256), "float32")
-    return tf.data.Dataset.from_tensor_slices(x).shuffle(samples, seed=0).map(costly).batch(8)
+    x = 1 + np.random.default_rng(0).random((4 * batches, 256), "float32")
+    return tf.data.Dataset.from_tensor_slices(x).shuffle(len(x), seed=0).map(costly).batch(4)
 
 
-def long_tf_pipeline(work):
-    return tf_pipeline(work, samples=320)
+class Rows:
+    def __init__(self, work, size):
+        self.work, self.x = work, np.random.default_rng(0).random((size, 1024))
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        for _ in range(2 * self.work):
+            row = np.sort(self.x[index])
+        return row[:8]
 
 
-def work_for_a_fifth_more_time(make):
-    """A pass also has fixed costs, so this is measured."""
-    doubled = pc.compare({"a": make(WORK), "b": make(2 * WORK)}, max_seconds=10)
-    doubled._refine(lambda _: False)  # use all the time
-    return round(WORK * (1 + 0.2 / (1 / doubled["b"].speedup - 1)))
+def data_loader(work, batches):
+    from torch.utils.data import DataLoader
+
+    rows = Rows(work, 4 * batches)
+    return DataLoader(rows, batch_size=4, shuffle=True, num_workers=2, persistent_workers=True)
 
 
 def read(pipeline):
+    start = time.perf_counter()
     for _ in pipeline() if callable(pipeline) else pipeline:
         pass
+    return time.perf_counter() - start
+
+
+def sized(make, seconds):
+    """The batches that take so long on the idle machine, and the work that adds a fifth to that."""
+    batches = 16
+    for _ in range(3):
+        pipeline = make(WORK, batches)
+        pace = min(read(pipeline) for _ in range(4 if batches < 100 else 1)) / batches
+        batches = max(4, round(seconds / pace))
+    short = min(batches, 64)
+    pair = make(WORK, short), make(2 * WORK, short)
+    single, double = np.median([[read(each) for each in pair] for _ in range(15)], axis=0)
+    return batches, 5 * round(WORK * (1 + 0.2 / (double / single - 1)) / 5)
 
 
 def their_verdict(old, new):
-    """--benchmark-compare-fail=mean:10%: its own rule, on one side and then the other."""
+    """--benchmark-compare-fail=mean:10%: its own rule and defaults, one side after the other."""
 
     def mean(pipeline):
-        rounds, start = 0, time.perf_counter()
-        while rounds < 5 or time.perf_counter() - start < THEIR_SECONDS:
-            read(pipeline)
-            rounds += 1
-        return {"mean": (time.perf_counter() - start) / rounds}
+        rounds = []
+        while len(rounds) < 5 or sum(rounds) < 1:
+            rounds.append(read(pipeline))
+        return {"mean": np.mean(rounds)}
 
     saved = mean(old)
     return bool(parse_compare_fail("mean:10%").fails(mean(new), saved))
 
 
-def trials(make, work, number):
-    old, new = make(WORK), make(work)
-    pc.compare({"old": old, "new": new}, max_seconds=0.1)  # imports are not part of a trial
+def trials(name, old, new, number):
     verdicts, speedups, seconds, theirs = collections.Counter(), [], [], 0
-    for _ in range(number):
-        start = time.perf_counter()
-        found = pc.compare({"old": old, "new": new}, max_seconds=MAX_SECONDS)["new"]
-        seconds.append(time.perf_counter() - start)
-        verdicts[found.verdict] += 1
-        speedups.append(found.speedup)
-        theirs += their_verdict(old, new)
+    with bursty_load():
+        for _ in range(number):
+            start = time.perf_counter()
+            found = pc.compare({"old": old, "new": new})["new"]
+            seconds.append(time.perf_counter() - start)
+            verdicts[found.verdict] += 1
+            speedups.append(found.speedup)
+            theirs += their_verdict(old, new)
     print(
-        f"\n{make.__name__}({work}): {dict(verdicts)}; mean:10% failed {theirs} of {number}; "
-        f"time ratio {1 / np.median(speedups):.3f}; a round {found.seconds * 1e3:.0f} ms; "
+        f"\n{name}: {dict(verdicts)}; mean:10% failed {theirs} of {number}; "
+        f"time ratio {1 / np.median(speedups):.3f}; "
         f"a trial {np.median(seconds):.1f} s, at most {max(seconds):.1f} s"
     )
-    return SimpleNamespace(
-        slower=verdicts["slower"], wrong=verdicts["same"] + verdicts["faster"], longest=max(seconds)
-    )
+    return verdicts
 
 
-@pytest.mark.parametrize("make", [python_pipeline, tf_pipeline])
-def test_equal_variants(make):
-    with bursty_load():
-        assert trials(make, WORK, EQUAL_TRIALS).slower <= EQUAL_TRIALS / 200
+every_pipeline = pytest.mark.parametrize("make", [python_pipeline, tf_pipeline, data_loader])
+every_length = pytest.mark.parametrize("seconds", [0.03, 0.2, 5])
 
 
-@pytest.mark.parametrize("make", [python_pipeline, tf_pipeline])
-def test_a_slowdown_of_20_percent(make):
-    with bursty_load():
-        outcome = trials(make, work_for_a_fifth_more_time(make), SLOWER_TRIALS)
-    assert outcome.slower >= 0.95 * SLOWER_TRIALS
-    assert outcome.longest <= 5
+def number_of_trials(seconds):
+    return TRIALS if seconds < 1 else max(TRIALS // 10, 1)
 
 
-def test_long_noisy_rounds_find_less_but_are_not_wrong():
-    with bursty_load():
-        work = work_for_a_fifth_more_time(long_tf_pipeline)
-        assert trials(long_tf_pipeline, work, SLOWER_TRIALS // 4).wrong == 0
+@every_pipeline
+@every_length
+def test_a_slowdown_of_20_percent(make, seconds):
+    batches, work = sized(make, seconds)
+    old, new, number = make(WORK, batches), make(work, batches), number_of_trials(seconds)
+    verdicts = trials(f"{make.__name__}, {seconds} s, slower", old, new, number)
+    assert verdicts["slower"] >= 0.95 * number
+
+
+@every_pipeline
+@every_length
+def test_equal_variants(make, seconds):
+    batches, _ = sized(make, seconds)
+    old, new, number = make(WORK, batches), make(WORK, batches), number_of_trials(seconds)
+    verdicts = trials(f"{make.__name__}, {seconds} s, equal", old, new, number)
+    assert verdicts["slower"] + verdicts["faster"] <= number / 200
+    assert verdicts["same"] >= number / 2

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.plugin.repository import Repository
+
 SIMULATED = '''
 """Pipelines that spend time on a simulated clock, so that their speeds are exact."""
 import itertools
@@ -36,3 +38,8 @@ def project(pytester, monkeypatch):
     pytester.makepyfile(simulated=SIMULATED)
     pytester.go = lambda *options: pytester.runpytest_subprocess(*options, timeout=600)
     return pytester
+
+
+@pytest.fixture
+def repository(project, monkeypatch, tmp_path):
+    return Repository(project, monkeypatch, tmp_path)

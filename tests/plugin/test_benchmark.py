@@ -126,3 +126,34 @@ def test_names_with_terminal_escapes_stay_text(project):
     result.assert_outcomes(passed=1)
     assert "\x1b" not in result.stdout.str()
     assert result.stdout.str().count(r"a\x1b[2Jb") == 2  # their table and ours
+
+
+def test_the_collector_is_off_in_the_rounds_when_asked(project):
+    project.makepyfile(
+        """
+        import gc
+        from simulated import Costs
+
+        def test_it(pipeline_benchmark, pytestconfig):
+            seen = set()
+            pipeline_benchmark(Costs(0.01), step=lambda batch: seen.add(gc.isenabled()))
+            assert (False in seen) == pytestconfig.option.benchmark_disable_gc
+            assert gc.isenabled()
+        """
+    )
+    project.go().assert_outcomes(passed=1)
+    project.go("--benchmark-disable-gc").assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    ("option", "named"),
+    [
+        ("--benchmark-cprofile=tottime", "cprofile"),
+        ("--benchmark-timer=time.process_time", "another timer"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(project, option, named):
+    project.makepyfile("def test_it(pipeline_benchmark): pass")
+    result = project.go(option)
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines([f"pipeline_benchmark cannot be run with {named}*"])

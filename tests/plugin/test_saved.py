@@ -120,3 +120,18 @@ def test_it_does_not_pass_with_benchmarks_disabled(project):
     result = project.go(f"--pipeline-compare={SAMPLE}", "--benchmark-disable")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*nothing to compare*--benchmark-enable*"])
+
+
+def test_a_saved_run_of_which_no_row_matches_is_no_silent_pass(project):
+    project.makepyfile(test_renamed=suite(slow=0.4, quick=0.4))
+    result = project.go(f"--pipeline-compare={SAMPLE}")
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*not compared*", "--pipeline-compare compared nothing*"])
+    assert project.go(f"--pipeline-compare={SAMPLE}", "--pipeline-strict").ret == 1
+
+
+def test_the_file_may_be_named_from_the_home_folder(project):
+    project.makepyfile(test_it=suite(slow=0.4, quick=0.1))
+    (project.path / "saved.json").write_bytes(SAMPLE.read_bytes())
+    result = project.go("--pipeline-compare=~/saved.json", "--pipeline-strict")  # HOME is here
+    assert result.ret == 0

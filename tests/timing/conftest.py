@@ -1,3 +1,5 @@
+import multiprocessing
+
 import numpy as np
 import pytest
 
@@ -8,10 +10,14 @@ class Clock:
     """Stands in for the timing loop's clock, so that speeds are exact on any machine."""
 
     def __init__(self):
-        self.now = 0.0
+        self._seconds = multiprocessing.Value("d", 0.0)  # forked workers spend it too
+
+    def read(self):
+        return self._seconds.value
 
     def spend(self, seconds):
-        self.now += seconds
+        with self._seconds.get_lock():
+            self._seconds.value += seconds
 
     def pipeline(self, per_batch, *, rows=range(20), batch_size=5, start=0.0):
         """A function that yields `rows` in batches, each of which takes `per_batch()` seconds."""
@@ -29,5 +35,5 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     simulated = Clock()
-    monkeypatch.setattr(passes, "perf_counter", lambda: simulated.now)
+    monkeypatch.setattr(passes, "perf_counter", simulated.read)
     return simulated

@@ -129,10 +129,11 @@ def test_a_spent_generator_is_never_a_fast_time(clock, same_data):
     assert "'b'" in finding.message
 
 
-def test_a_pipeline_that_is_spent_during_the_rounds_is_caught(clock):
-    sizes = itertools.chain([4] * 6, itertools.repeat(3))
-    variants = {"a": clock.pipeline(1), "b": lambda: list(clock.pipeline(1)())[: next(sizes)]}
-    assert "3 batches" in failure_of(pc.compare, variants).message
+@pytest.mark.parametrize(("per_batch", "left"), [(0.001, 3), (1, 1)], ids=["whole", "cut"])
+def test_a_pipeline_that_is_spent_during_the_rounds_is_caught(clock, per_batch, left):
+    sizes, batches = itertools.chain([4] * 6, itertools.repeat(left)), clock.pipeline(per_batch)
+    variants = {"a": batches, "b": lambda: itertools.islice(batches(), next(sizes))}
+    assert "'b' ran out" in failure_of(pc.compare, variants).message
 
 
 def test_a_pass_whose_length_varies_by_chance_is_timed_per_batch_delivered(clock):

@@ -25,7 +25,8 @@ TWO_CPUS = {
 import tensorflow as tf
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-native = lambda: tf.data.Dataset.from_tensor_slices({"x": x, "text": ["a"] * 8}).batch(4)
+rows = {"x": x.astype("int32"), "text": ["a"] * 8}
+native = lambda: tf.data.Dataset.from_tensor_slices(rows).batch(4)
 """,
     "jax": """
 import os
@@ -80,7 +81,25 @@ def test_a_device_that_is_not_there_is_never_timed_on_the_cpu():
         pc.compare({"a": [X], "b": [X]}, device="gpu:99")
 
 
-def test_work_that_jax_has_only_queued_is_waited_for():
+def test_an_object_with_its_own_to_moves_itself_and_the_original_stays():
+    torch = pytest.importorskip("torch")
+
+    class Graph:
+        device = None
+
+        def to(self, device):
+            self.device = device  # in place, as PyTorch Geometric does
+            return self
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
+    graph = Graph()
+    moved = devices.Destination("cpu:0").deliver({"packed": packed, "graph": graph})
+    assert type(moved["packed"]) is type(packed)
+    assert (moved["graph"].device, graph.device) == ("cpu", None)
+
+
+@pytest.mark.parametrize("returns", [True, False], ids=["returned", "kept in a model"])
+def test_work_that_jax_has_only_queued_is_waited_for(returns):
     jax = pytest.importorskip("jax")
     square, outputs = jax.numpy.ones((700, 700)), []
     work = jax.jit(lambda a: a @ a @ a @ a @ a)
@@ -92,7 +111,7 @@ def test_work_that_jax_has_only_queued_is_waited_for():
 
     def step(batch):
         outputs[:] = [work(square)]
-        return outputs
+        return outputs if returns else None
 
     pc.compare({"a": batches, "b": batches}, step=step, max_seconds=0.01)
     assert done
@@ -118,6 +137,18 @@ def on_gpu(framework):
         big, host = api.numpy.ones((4096, 4096)), api.devices("cpu")[0]
         return [api.device_put(X, host)], lambda: big @ big, lambda out: out[0, 0].item()
     return pytest.skip(f"{framework} sees no GPU")
+
+
+@pytest.mark.gpu
+def test_a_packed_sequence_keeps_its_sizes_on_the_host(pipeline_benchmark):
+    on_gpu("torch")
+    import torch
+
+    def step(batch):
+        assert (batch.data.device.type, batch.batch_sizes.device.type) == ("cuda", "cpu")
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
+    assert pipeline_benchmark([packed], step=step).device.startswith("gpu:0")
 
 
 @pytest.mark.gpu

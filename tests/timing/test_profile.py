@@ -1,21 +1,36 @@
-"""Planted stages sleep for far longer than the rest takes, so load cannot hide them."""
-
-import time
+"""Planted stages spend time on a simulated clock, so load cannot hide them or add to the rest."""
 
 import numpy as np
 import pytest
 
 import pipeline_checks as pc
+from pipeline_checks.timing.stages import advice
 
 tf = pytest.importorskip("tensorflow")
 torch = pytest.importorskip("torch")
-Dataset = tf.data.Dataset
+Dataset, DataLoader = tf.data.Dataset, torch.utils.data.DataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+NAP = 0.002
+
+
+@pytest.fixture(autouse=True)
+def simulated(clock, monkeypatch):
+    def read():
+        clock.spend(1e-9)  # so that nothing takes no time at all
+        return clock.read()
+
+    for module in ("passes", "stages.advice", "stages.torch", "stages.torch_probes"):
+        monkeypatch.setattr(f"pipeline_checks.timing.{module}.perf_counter", read)
+    monkeypatch.setitem(globals(), "spend", clock.spend)
+
+
+def spend(seconds):
+    raise AssertionError("the fixture puts the clock here")
 
 
 def nap(value):
-    time.sleep(0.02)
+    spend(NAP)
     return value
 
 
@@ -27,18 +42,60 @@ def profile(pipeline, **options):
     return pc.profile(pipeline, max_seconds=0.01, **options)
 
 
+@pytest.fixture
+def every_try_pays(monkeypatch):
+    """Then the suggestions are those that apply and keep the data. Benchmarks show their gains."""
+    monkeypatch.setattr(advice, "gains", lambda runs, _: [2.0**n for n in range(1, len(runs))])
+
+
 def test_a_slow_map_is_named_with_its_place_and_its_cost():
     found = profile(Dataset.range(8).skip(0).map(slow).batch(4))
     assert [stage.label for stage in found.stages] == ["range", "skip(0)", "map(slow)", "batch(4)"]
     assert found.bottleneck.label == "map(slow)"
     assert "test_profile.py:" in found.bottleneck.where
-    assert found.bottleneck.seconds > 0.08
-    assert list(found.suggestions) == ["parallel-map", "cache"]
+    assert found.bottleneck.seconds == pytest.approx(8 * NAP, rel=0.01)
     assert "Bottleneck: map(slow)" in str(found)
     assert "<td>map(slow)</td>" in found._repr_html_()
 
 
-def test_prefetch_is_advised_where_tensorflow_does_not_add_it():
+def test_only_advice_that_paid_is_given_with_its_gain_and_its_chain():
+    """On this clock one call costs the same for a row as for a batch, and threads save nothing."""
+    found = profile(Dataset.range(8).map(slow).batch(4)).suggestions
+    assert list(found) == ["cache", "batch-before-map"]
+    assert "4.0 times as fast, as range > batch(4) > map(slow)" in found["batch-before-map"]
+
+
+def test_a_cache_is_put_ahead_of_the_shuffle_and_what_is_there_is_not_advised(every_try_pays):
+    def images(row):
+        return tf.fill([2], row) + tf.reshape(slow(row), [])
+
+    shuffled = Dataset.range(8).shuffle(8).map(images, num_parallel_calls=2).batch(4).prefetch(1)
+    found = profile(shuffled).suggestions
+    assert list(found) == ["cache-before-shuffle"]
+    assert "range > map(images) > cache() > shuffle(8) > batch(4)" in found["cache-before-shuffle"]
+
+
+def noisy_in_python(row):
+    noise = tf.numpy_function(lambda: np.float32(np.random.random()), [], tf.float32)
+    return row + tf.ensure_shape(noise, [])
+
+
+@pytest.mark.parametrize("augment", [lambda row: row + tf.random.uniform([]), noisy_in_python])
+def test_random_work_is_neither_cached_nor_moved_behind_batch(augment, every_try_pays):
+    found = profile(Dataset.range(8, output_type="float32").map(slow).map(augment).batch(4))
+    assert "batch-before-map" not in found.suggestions
+    assert "call cache() after map(slow)," in found.suggestions["cache"]
+
+
+def test_a_function_that_treats_a_batch_otherwise_stays_before_batch(every_try_pays):
+    rows = Dataset.from_tensor_slices(np.random.default_rng(0).random((16, 3)))
+    assert "batch-before-map" in profile(rows.map(lambda x: x * 2).batch(4)).suggestions
+    found = profile(rows.map(lambda x: x / tf.reduce_max(x)).batch(4))
+    assert set(found.suggestions) - {"larger-batches"} == {"parallel-map", "cache"}
+    assert any(note.startswith("Together: ") for note in found.notes)
+
+
+def test_prefetch_is_tried_where_tensorflow_does_not_add_it(every_try_pays):
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     assert "prefetch" in profile(Dataset.range(4).map(slow).with_options(options)).suggestions
@@ -46,11 +103,9 @@ def test_prefetch_is_advised_where_tensorflow_does_not_add_it():
     assert "prefetch" not in profile(batched).suggestions
 
 
-def test_advice_that_is_already_taken_or_would_freeze_the_shuffle_is_not_given():
-    found = profile(
-        Dataset.range(8).shuffle(8).map(slow, num_parallel_calls=2).batch(4).prefetch(1)
-    )
-    assert (found.bottleneck.label, found.suggestions) == ("map(slow)", {})
+def test_slices_that_are_batched_again_can_be_gathered(every_try_pays):
+    rows = np.random.default_rng(0).random((40, 3))
+    assert "no-slicing" in profile(Dataset.from_tensor_slices(rows).batch(8)).suggestions
 
 
 @pytest.mark.parametrize(
@@ -80,14 +135,11 @@ def test_what_a_cache_hides_is_not_the_bottleneck():
     assert "first pass only" in str(found)
 
 
-def test_per_row_slicing_is_blamed():
-    found = profile(Dataset.from_tensor_slices(np.zeros((100_000, 10))).batch(20_000))
-    assert "no-slicing" in found.suggestions
-
-
-def test_a_cheap_map_on_single_rows_should_come_after_batch():
-    found = profile(Dataset.range(4_000).map(lambda row: (row * 2 + 1) % 7).batch(2_000))
-    assert {"batch-before-map", "parallel-map"} & set(found.suggestions)
+def test_a_long_pass_is_cut_to_the_budget():
+    found = profile(Dataset.range(2000).map(slow).batch(10))
+    assert found.batches < 20
+    assert found.bottleneck.label == "map(slow)"
+    assert f"so {found.batches} batches were timed" in str(found)
 
 
 def test_a_dataset_that_tensorflow_does_not_let_us_look_into_is_one_stage(monkeypatch):
@@ -96,13 +148,14 @@ def test_a_dataset_that_tensorflow_does_not_let_us_look_into_is_one_stage(monkey
 
 
 class SlowRows:
-    ready = False
+    def __init__(self, ready=True):
+        self.ready = ready
 
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        assert self.ready or torch.utils.data.get_worker_info() is None
+        assert self.ready
         return nap(index)
 
 
@@ -119,7 +172,7 @@ def slow_collate(rows):
     return torch.tensor([nap(row) for row in rows])
 
 
-WORKERS = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": get_ready}
+WORKER = {"num_workers": 1, "worker_init_fn": get_ready, "multiprocessing_context": "fork"}
 
 
 @pytest.mark.parametrize(
@@ -127,21 +180,30 @@ WORKERS = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": get_r
     [
         (SlowRows(), {"batch_size": 4}, "fetch"),
         (SlowRows(), {"batch_size": None}, "fetch"),
-        (SlowRows(), {"batch_size": 4, **WORKERS}, "fetch"),
+        (SlowRows(ready=False), {"batch_size": 4, **WORKER}, "fetch"),
         (SlowStream(), {"batch_size": 4}, "fetch"),
         (range(8), {"batch_size": 4, "collate_fn": slow_collate}, "collate"),
     ],
 )
 def test_a_data_loaders_slow_part_is_named(dataset, options, expected):
-    found = profile(torch.utils.data.DataLoader(dataset, **options))
+    found = profile(DataLoader(dataset, **options))
     assert found.bottleneck.label == expected
     assert "test_profile.py:" in found.bottleneck.where
-    assert "more-workers" in found.suggestions
+
+
+def test_workers_are_advised_unless_each_would_repeat_the_stream(every_try_pays):
+    assert "more-workers" in profile(DataLoader(SlowRows(), batch_size=4)).suggestions
+    assert profile(DataLoader(SlowStream(), batch_size=4)).suggestions == {}
+    assert "persistent-workers" in profile(DataLoader(SlowRows(), 4, **WORKER)).suggestions
 
 
 def test_starting_workers_for_next_to_no_work_is_transfer():
-    found = profile(torch.utils.data.DataLoader(range(8), batch_size=4, num_workers=1))
-    assert (found.bottleneck.label, list(found.suggestions)) == ("transfer", ["persistent-workers"])
+    def start(worker):
+        spend(NAP)
+
+    found = profile(DataLoader(range(8), 4, **{**WORKER, "worker_init_fn": start}))
+    assert found.bottleneck.label == "transfer"
+    assert "persistent-workers" in found.suggestions
 
 
 def test_bad_input():

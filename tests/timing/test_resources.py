@@ -36,19 +36,19 @@ class TestInputBound:
         assert "first batch" in failure_of(pc.assert_not_input_bound, pipeline, **options).cause
         pc.assert_not_input_bound(pipeline, steps_per_epoch=3, **options)
 
-    def test_real_time_with_tf_data(self):
-        import time
-
+    def test_tf_data_with_and_without_a_cache(self, clock):
         tf = pytest.importorskip("tensorflow")
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False  # the clock has one thread
+        bound = tf.data.Dataset.from_generator(
+            clock.pipeline(1), output_signature=tf.TensorSpec([5, 1])
+        ).with_options(options)
 
-        def slow():
-            for _ in range(3):
-                time.sleep(0.05)
-                yield [1, 2]
+        def step(batch):
+            clock.spend(1)
 
-        bound = tf.data.Dataset.from_generator(slow, output_signature=tf.TensorSpec([2]))
-        assert failure_of(pc.assert_not_input_bound, bound, step=id).code == "input-bound"
-        pc.assert_not_input_bound(bound.cache(), step=lambda _: time.sleep(0.1), max_wait=0.5)
+        assert failure_of(pc.assert_not_input_bound, bound, step=step).code == "input-bound"
+        pc.assert_not_input_bound(bound.cache(), step=step)
 
     def test_bad_calls_and_empty_input(self):
         with pytest.raises(TypeError, match="pass a function"):

@@ -6,6 +6,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -37,11 +38,11 @@ def timer(pipeline: Any, pause: float = 0) -> Callable[[], float]:
     """Times a pass. `pause` stands for a training step."""
 
     def run() -> float:
-        start = time.perf_counter()
+        start = perf_counter()
         for _ in pipeline:
             if pause:
                 time.sleep(pause)
-        return time.perf_counter() - start
+        return perf_counter() - start
 
     return run
 

@@ -20,6 +20,7 @@ from pipeline_checks.adapters.tensorflow.stages import (
     label,
 )
 from pipeline_checks.timing.runner import Runner
+from pipeline_checks.timing.stages.advice import timer
 from pipeline_checks.timing.stages.result import Profile, Stage, best_times
 from pipeline_checks.timing.stages.rewrites import REWRITES
 from pipeline_checks.timing.stages.trials import Trials
@@ -111,14 +112,7 @@ def _drain(dataset: Any, elements: int) -> Callable[[], float]:
     """Times the making of so many elements, with no Python in between."""
     # A source can skip without reading; a shuffle buffer of one makes it do the work.
     sink = dataset.repeat().take(elements).shuffle(1, seed=1).skip(elements)
-
-    def run() -> float:
-        start = time.perf_counter()
-        for _ in sink:
-            pass
-        return time.perf_counter() - start
-
-    return run
+    return timer(sink)
 
 
 def _needs(chain: Chain, batches: int, seconds: float) -> dict[int, int]:

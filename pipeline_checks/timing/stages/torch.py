@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
     passes = []
 
     def one_pass() -> float:
-        spent, start = np.zeros(4), time.perf_counter()
+        spent, start = np.zeros(4), perf_counter()
         batches = copy.open()
         try:
             for batch, times in itertools.islice(batches, runner.batches):
@@ -45,7 +45,7 @@ def profile(pipeline: Any, runner: Runner, max_seconds: float) -> Profile:
                 if destination.moves:
                     destination.deliver(batch)
             destination.wait()
-            passes.append((time.perf_counter() - start, *spent.tolist()))
+            passes.append((perf_counter() - start, *spent.tolist()))
         finally:
             copy.close(batches)
         return passes[-1][0]

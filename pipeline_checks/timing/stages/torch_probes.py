@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from time import perf_counter, thread_time
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ _tally = threading.local()
 
 def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, np.ndarray]:
     """The result, and the seconds that it took on the clock and on a core."""
-    wall, core = time.perf_counter(), time.thread_time()
+    wall, core = perf_counter(), thread_time()
     result = function(*arguments)
-    return result, np.array([time.perf_counter() - wall, time.thread_time() - core])
+    return result, np.array([perf_counter() - wall, thread_time() - core])
 
 
 def _fetch(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -92,7 +92,7 @@ class Trials:
         return advice.gains(runs, seconds) if recipes else []
 
     def suggestions(self, codes: Collection[str], seconds: float, pause: float) -> dict[str, str]:
-        """Each is tried alone. `together` is the best of their combinations, if that is better."""
+        """The advice that paid when it was tried alone, with the largest gain first."""
         found = {code: each for code in codes if (each := self._rewritten(code, self._recipe))}
         stepped = found.pop("prefetch", None)
         gains = dict(zip(found, self._gains([each for each, _ in found.values()], seconds / 2)))
@@ -102,16 +102,17 @@ class Trials:
         good.sort(key=lambda code: -gains[code])
         return {code: advice.worded(found[code][1], gains[code], found[code][0]) for code in good}
 
+    def followed(self, codes: Collection[str]) -> tuple[Recipe, int]:
+        """The pipeline with this advice taken, and how many pieces of it applied."""
+        recipe, applied = self._recipe, 0
+        # Larger batches change the training, so that is left to the user.
+        for code in (code for code in REWRITES if code in codes and code != "larger-batches"):
+            if new := self._rewritten(code, recipe):
+                recipe, applied = new[0], applied + 1
+        return recipe, applied
+
     def together(self, codes: Collection[str], seconds: float) -> str | None:
-        recipe, applied = self._recipe, list[str]()
-        for code in REWRITES:
-            # Larger batches change the training, so that is left to the user.
-            if (
-                code in codes
-                and code != "larger-batches"
-                and (new := self._rewritten(code, recipe))
-            ):
-                recipe, applied = new[0], [*applied, code]
-        if len(applied) < 2 or (gain := self._gains([recipe], seconds)[0]) < advice.WORTH_CHANGING:
+        recipe, applied = self.followed(codes)
+        if applied < 2 or (gain := self._gains([recipe], seconds)[0]) < advice.WORTH_CHANGING:
             return None
         return f"Together: {gain:.1f} times as fast, as {recipe}"
