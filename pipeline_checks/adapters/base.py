@@ -86,6 +86,26 @@ class Bundle:
     sizes: np.ndarray
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """The costly work that a reading of the ids alone does without."""
+
+    stages: tuple[str, ...]
+    may_drop: str | None = None
+    """One of them that works on whole batches, and so could drop some of their samples."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some samples, to be read in place of all."""
+
+    ids: np.ndarray
+    sizes: np.ndarray
+    """Of the batches that they make, in this order."""
+    regrouped: bool
+    """Each epoch should put them into other batches, as the pipeline does with all its samples."""
+
+
 class Feed:
     """Batches from code that no signal interrupts, to be read on a thread of their own."""
 
@@ -113,6 +133,8 @@ class Adapter:
     """The pipeline is a generator that was made for this reading, and no stream of the user's."""
     saves_later_passes = True
     """The state from `save` is meant to fix the order of the iterators that follow, too."""
+    gives_only_ids = False
+    """Its batches cost so little that they are best recorded many at a time."""
     origin: Origin | None = None
     """The stored rows that the ids from `unpack` refer to."""
     tracing_note = ""
@@ -127,6 +149,18 @@ class Adapter:
 
         `with_contents` asks for `Trace.stored` also where the rows are known.
         """
+
+    def left_out(self, scope: Scope) -> LeftOut | None:
+        """After `use_twin`: what `use_ids_alone` would save. None if it would save nothing."""
+        return None
+
+    def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:
+        """As `use_twin`, but each batch is only the array of its samples' ids."""
+        raise NotImplementedError
+
+    def use_selection(self, scope: Scope, selection: Selection) -> None:
+        """As `use_twin`, but a pass has only these samples."""
+        raise NotImplementedError
 
     def batches_at_once(self) -> int:
         """How many batches are made side by side, and so arrive together."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -26,43 +25,39 @@ from pipeline_checks.core import arguments, settings
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.faults import AUDIT_CODES
 from pipeline_checks.recording import Plan, Recording
+from pipeline_checks.recording.budget import Budget
 from pipeline_checks.report import publishing
 from pipeline_checks.report.result import Report
 
-_READING_SHARE = 0.75  # of the budget; judging what was read takes time too
+_TRAINING_WEIGHT = 3  # in the budget, against 1 for the validation data
 
 
 class _Audit:
-    """Reads pipelines in turn, and shares the time that is left among those still to come."""
+    """Reads pipelines in turn, and collects what the checks say of them."""
 
     def __init__(
         self,
         hints: Hints,
         checks: Sequence[UserCheck],
-        seconds: float | None,
-        pipelines: int,
+        budget: Budget | None,
         compares_splits: bool,
     ) -> None:
         self._hints, self._checks, self._compares_splits = hints, checks, compares_splits
         # size= and source= describe all the training data, not one rank or the validation data.
         self._other_hints = dataclasses.replace(hints, size=None, source=None)
-        self._end = None if seconds is None else time.monotonic() + seconds
-        self._left = pipelines
+        self._budget = budget
         self.results: list[tuple[str, Result]] = []
         self.shown: list[tuple[str, Observed]] = []
 
     def add(self, name: str, results: Iterable[Result]) -> None:
-        self.results += [(name, result) for result in quietly(results)]
+        self.results += [(name, result) for result in quietly(results, self._budget)]
 
     def _read(
         self, name: str, pipeline: Any, plan: Plan, check: Check, hints: Hints, role: Role
     ) -> Observed:
-        if self._end is not None:
-            share = _READING_SHARE * (self._end - time.monotonic()) / self._left
-            plan = dataclasses.replace(plan, seconds=max(share, 0.01))
-        self._left -= 1
+        plan = dataclasses.replace(plan, budget=self._budget)
         observed, results = examine(pipeline, plan, check, hints, role)
-        self.add(name, [*results, *everything.after_failed_reading(observed)])
+        self.results += [(name, r) for r in (*results, *everything.after_failed_reading(observed))]
         return observed
 
     def check(self, name: str, pipeline: Any, plan: Plan, role: Role) -> Observed:
@@ -175,7 +170,11 @@ def run_audit(
         held_out = dataclasses.replace(reading, steps_per_epoch=validation_steps)
         plans["validation"] = held_out.plan(validation, 2, evaluating=True, optional_key=True)
 
-    run = _Audit(hints, checks, seconds, len(plans) + (2 if rebuild else 0), validation is not None)
+    weights = [1 if name == "validation" else _TRAINING_WEIGHT for name in plans]
+    weights += [_TRAINING_WEIGHT] * (2 if rebuild else 0)
+    run = _Audit(
+        hints, checks, Budget(seconds, weights) if seconds else None, validation is not None
+    )
     mains = [run.check(name, each, plans[name], Role(role)) for name, each in pipelines.items()]
     if (ranks := mains[pipeline is not None :]) and all(rank.readable for rank in ranks):
         run.add("", partition.partition(ranks, size, rows))
@@ -186,5 +185,7 @@ def run_audit(
         run.compare_builds(rebuild, lambda built: plan_of(built, min(epochs, 2)))
 
     report = Report.of(everything.folded(run.results, ignored), ignored, run.shown)
+    if validation is not None and any(each.recording.shortcut for _, each in run.shown):
+        report.notes.append("leaks were sought by row, index and file name, not in all the values.")
     publishing.publish(run.shown, [*report.findings, *report.warnings], data=True)
     return report

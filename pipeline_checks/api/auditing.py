@@ -77,8 +77,9 @@ def audit(
             False, becomes a finding whose code is the function's name.
         augmented: True if the samples are meant to differ from epoch to epoch.
         ignore: Codes that are accepted. They go to `report.ignored`.
-        max_seconds: A budget for data that is too big to read. What a prefix does not decide is
-            listed as unchecked.
+        max_seconds: A budget for reading and judging. If the data does not fit, the ids of all the
+            samples are read without loading them, and the values of a random sample. The report
+            says what was read, and lists what that does not decide as unchecked.
 
     Returns:
         A `Report`, with `findings`, `warnings`, `unchecked` and `ignored`.

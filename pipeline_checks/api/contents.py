@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from pipeline_checks.api.reading import Key, Reading, require, source_of
-from pipeline_checks.checks import alignment, content, placement
+from pipeline_checks.api.reading import Key, Reading, budget_of, require, source_of
+from pipeline_checks.checks import alignment, content, placement, sampled
 from pipeline_checks.checks import spec as specs
 from pipeline_checks.checks.observed import Hints
 from pipeline_checks.core import arguments
@@ -24,6 +24,7 @@ def assert_on_device(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that every array of every batch is on a device. Reads 1 epoch by default.
 
@@ -39,10 +40,11 @@ def assert_on_device(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: wrong-device: not everything is on gpu...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     wanted, replicas = placement.parse_devices(device), isinstance(device, list | tuple)
     plan = reading.plan(pipeline, 1, detail="count")
-    require(pipeline, plan, lambda observed: placement.placement(observed, wanted, replicas))
+    check = sampled.of_values(lambda observed: placement.placement(observed, wanted, replicas))
+    require(pipeline, plan, check)
 
 
 @public
@@ -57,6 +59,7 @@ def assert_batch_spec(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert the structure, shapes, dtypes and ranges of the batches, and that they are finite.
 
@@ -74,12 +77,12 @@ def assert_batch_spec(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: bad-shape: batch[0] reaches 255, outside 0 to 1...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     leaves, hints = specs.flatten(spec), Hints(allow_nan=arguments.nan_leaves(allow_nan))
     require(
         pipeline,
         reading.plan(pipeline, 1, detail="ranges"),
-        lambda observed: [*specs.matches(observed, leaves), *content.finite(observed)],
+        sampled.of_values(lambda seen: [*specs.matches(seen, leaves), *content.finite(seen)]),
         hints,
     )
 
@@ -95,6 +98,7 @@ def assert_aligned(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that each sample keeps the label that it has in `source`. Reads 2 epochs by default.
 
@@ -107,8 +111,8 @@ def assert_aligned(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: misaligned: 80 of the 100 samples of epoch 1 have...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     if source is None:
         raise TypeError("source is None; pass the raw arrays, such as (x, y).")
     plan = reading.plan(pipeline, 2)
-    require(pipeline, plan, alignment.alignment, Hints(source=source_of(source)))
+    require(pipeline, plan, sampled.of_values(alignment.alignment), Hints(source=source_of(source)))

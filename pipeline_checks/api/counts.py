@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from pipeline_checks.adapters import adapter_for, is_factory
-from pipeline_checks.api.reading import Key, Reading, nothing, require, source_of
-from pipeline_checks.checks import coverage, length
+from pipeline_checks.api.reading import Key, Reading, budget_of, require, source_of
+from pipeline_checks.checks import length, sampled
 from pipeline_checks.checks.observed import Hints, Observed, Results
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
@@ -26,6 +26,7 @@ def assert_epoch_coverage(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that each epoch has every sample once. Reads 2 epochs by default.
 
@@ -42,7 +43,7 @@ def assert_epoch_coverage(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: missing-samples: epoch 1 has 990 of the 1,000 samples...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     arguments.whole("allow_dropped", allow_dropped, least=0)
     rows = source_of(source)
     expected = size if size is not None or rows is None else rows.size
@@ -54,9 +55,9 @@ def assert_epoch_coverage(
         raise unknown
 
     def check(observed: Observed) -> Results:
-        if observed.size is None:
+        if observed.whole.size is None:
             raise unknown
-        return coverage.coverage(observed, allow_dropped)
+        return sampled.epoch_coverage(observed, allow_dropped)
 
     require(pipeline, plan, check, Hints(size, rows))
 
@@ -71,6 +72,7 @@ def assert_no_out_of_range(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that the data lasts: each epoch gets all its steps. Reads 2 epochs by default.
 
@@ -83,8 +85,9 @@ def assert_no_out_of_range(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: runs-out: the data ends at epoch 3, step 3...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
-    require(pipeline, reading.plan(pipeline, 2, needs_several=True, detail="count"), nothing)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    plan = reading.plan(pipeline, 2, needs_several=True, detail="count")
+    require(pipeline, plan, sampled.unless_all_epochs_were_read)
 
 
 @public
@@ -98,6 +101,7 @@ def assert_batch_count(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that an epoch has `n` batches, whatever `len` claims. Reads 1 epoch by default.
 
@@ -112,9 +116,9 @@ def assert_batch_count(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: missing-samples: epoch 1 has 5 batches, not 10...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     plan = reading.plan(pipeline, 1, detail="count", batches=arguments.whole("n", n))
-    require(pipeline, plan, lambda observed: length.batch_count(observed, n))
+    require(pipeline, plan, lambda observed: length.batch_count(observed.whole, n))
 
 
 @public
@@ -129,6 +133,7 @@ def assert_batch_size(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that every batch has `n` samples. Reads 1 epoch by default.
 
@@ -144,7 +149,12 @@ def assert_batch_size(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: bad-shape: in epoch 1, 4 of 4 batches do not have 4...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     arguments.whole("n", n)
     plan = reading.plan(pipeline, 1, detail="count")
-    require(pipeline, plan, lambda observed: length.batch_size(observed, n, allow_partial_last))
+
+    def check(observed: Observed) -> Results:
+        yield from length.batch_size(observed.whole, n, allow_partial_last)
+        yield from sampled.unless_rows_are_kept(observed, "bad-shape")
+
+    require(pipeline, plan, check)

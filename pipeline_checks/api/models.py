@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pipeline_checks.adapters.fingerprint import as_array
-from pipeline_checks.api.reading import Key, Reading, conclude, read_whole
+from pipeline_checks.api.reading import Key, Reading, budget_of, conclude, examine, nothing, require
 from pipeline_checks.checks import agreement, learning
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import Finding, public
-from pipeline_checks.recording import Recording
+from pipeline_checks.recording import Plan, Recording
 from pipeline_checks.recording.data import Place
 
 
-def _visit(
-    pipeline: Any, reading: Reading, epochs: int, visit: Callable[[Any, Place], None]
-) -> None:
+def _plan(pipeline: Any, reading: Reading, epochs: int, visit: Callable[..., None]) -> Plan:
     if isinstance(pipeline, Recording):
         raise TypeError("A recording holds no batches; pass the pipeline itself.")
-    read_whole(pipeline, reading.plan(pipeline, epochs, detail="count", visit=visit))
+    return reading.plan(pipeline, epochs, detail="count", visit=visit)
 
 
 @public
@@ -38,6 +37,7 @@ def assert_same_outputs(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that two functions agree on every batch, as training and serving code should.
 
@@ -55,7 +55,7 @@ def assert_same_outputs(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: skew: at epoch 1, step 1, 255 of the 256 values...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     for name, function in (("f", f), ("g", g)):
         arguments.function(name, function, "takes a batch")
 
@@ -66,7 +66,7 @@ def assert_same_outputs(
             )
             conclude([Finding("skew", f"at {at}, {how}.", fix, epoch=at.epoch, step=at.step)])
 
-    _visit(over, reading, 1, visit)
+    require(over, _plan(over, reading, 1, visit), nothing)
 
 
 @public
@@ -81,6 +81,7 @@ def assert_loss_decreases(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that training lowers the loss by more than its noise. Reads 3 epochs by default.
 
@@ -97,7 +98,7 @@ def assert_loss_decreases(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: not-learning: over 30 steps the loss goes from 0.69...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     arguments.function("step", step, "trains on a batch and returns the loss")
     arguments.positive("min_drop", min_drop)
     losses: dict[int, list[float]] = {}
@@ -111,5 +112,8 @@ def assert_loss_decreases(
             )
         losses.setdefault(at.epoch, []).append(float(np.ravel(loss)[0]))
 
-    _visit(pipeline, reading, 3, visit)
+    plan = dataclasses.replace(_plan(pipeline, reading, 3, visit), may_sample=False)
+    results = examine(pipeline, plan, nothing, asserting=True)[1]
+    # The steps that fit into max_seconds are judged, however many more there would have been.
+    conclude(result for result in results if isinstance(result, Finding) or not losses)
     conclude(learning.falling_loss(list(losses.values()), min_drop))

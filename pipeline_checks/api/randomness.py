@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipeline_checks.api.reading import Key, Reading, conclude, examine, require, source_of
-from pipeline_checks.checks import augmentation, mixing, order, sameness
+from pipeline_checks.api.reading import (
+    Key,
+    Reading,
+    budget_of,
+    conclude,
+    examine,
+    require,
+    source_of,
+)
+from pipeline_checks.checks import augmentation, sampled
 from pipeline_checks.checks.observed import Hints, Observed, Results, Role
 from pipeline_checks.core.findings import Finding, public
 from pipeline_checks.recording import Plan, Recording
@@ -28,6 +36,7 @@ def assert_shuffle_differs_per_epoch(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that each epoch has a new order and new batches. Reads 3 epochs by default.
 
@@ -41,9 +50,9 @@ def assert_shuffle_differs_per_epoch(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: frozen-shuffle: epochs 1, 2 and 3 deliver all 100...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     plan = _comparing_epochs(reading, pipeline, detail="identity", needs_content=False)
-    require(pipeline, plan, order.changing_order)
+    require(pipeline, plan, sampled.changing_order)
 
 
 @public
@@ -57,6 +66,7 @@ def assert_well_shuffled(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that positions and labels are mixed as in a true permutation. Reads 3 epochs.
 
@@ -72,14 +82,15 @@ def assert_well_shuffled(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: weak-shuffle: a sample's position in epoch 1 follows...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
 
     def check(observed: Observed) -> Results:
-        frozen = list(order.changing_order(observed)) if len(observed.passes) > 1 else []
-        if observed.in_stored_order(observed.passes[0]):  # one good order, kept, is well mixed
+        whole = observed.whole
+        frozen = list(sampled.changing_order(observed)) if len(whole.passes) > 1 else []
+        if whole.in_stored_order(whole.passes[0]):  # one good order, kept, is well mixed
             frozen = [r for r in frozen if not isinstance(r, Finding) or r.code == "unshuffled"]
         if not any(isinstance(result, Finding) for result in frozen):
-            yield from mixing.mixing(observed)
+            yield from sampled.good_mixing(observed)
         yield from frozen
 
     require(pipeline, reading.plan(pipeline, 3), check, Hints(source=source_of(source)))
@@ -95,6 +106,7 @@ def assert_stable(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that every pass has the same samples in the same order, as evaluation needs.
 
@@ -109,9 +121,9 @@ def assert_stable(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: unstable-eval: passes 1 and 2 differ from step 1 on...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     plan = _comparing_epochs(reading, pipeline, evaluating=True)
-    require(pipeline, plan, sameness.stable_order, role=Role.EVAL)
+    require(pipeline, plan, sampled.stable_order, role=Role.EVAL)
 
 
 @public
@@ -124,6 +136,7 @@ def assert_augmentation_varies(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that random draws differ by epoch, by sample and by worker. Reads 3 epochs.
 
@@ -138,10 +151,10 @@ def assert_augmentation_varies(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: frozen-augmentation: each of the 400 samples is...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
     plan, hints = _comparing_epochs(reading, pipeline), Hints(augmented=True)
     # A recording cannot be read further, so what needs many more epochs is not asked of it.
     asserting = not isinstance(pipeline, Recording)
-    check = augmentation.augmentation
+    check = sampled.of_values(augmentation.augmentation)
     observed, results = examine(pipeline, plan, check, hints, asserting=asserting)
     conclude(results, ("pipeline", observed))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +12,15 @@ from typing import Any
 import numpy as np
 
 from pipeline_checks.adapters import adapter_for, is_factory
-from pipeline_checks.checks import length
+from pipeline_checks.api.sampling import read_in_time
+from pipeline_checks.checks import length, sampled
 from pipeline_checks.checks.observed import Hints, MoreEpochs, Observed, Result, Role
 from pipeline_checks.core import scope
+from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, Unchecked, public
-from pipeline_checks.recording import Plan, Recording, read
+from pipeline_checks.recording import Plan, Recording
+from pipeline_checks.recording.budget import Budget
+from pipeline_checks.recording.deadline import Deadline, Stalled
 from pipeline_checks.recording.ending import given_up
 from pipeline_checks.recording.source import Source
 from pipeline_checks.report import publishing
@@ -37,6 +43,7 @@ class Reading:
     loop: str | None = None
     batched: bool | None = None
     timeout: float = 60
+    budget: Budget | None = None
 
     def plan(self, pipeline: Any, epochs: int, *, needs_several: bool = False, **more: Any) -> Plan:
         """`epochs` is the default. A generator object has one, unless the check needs several."""
@@ -76,10 +83,34 @@ def like(plan: Plan, other: Observed) -> Plan:
     return dataclasses.replace(plan, paddings={path: leaves[path].padding for path in leaves})
 
 
-def quietly(results: Iterable[Result]) -> list[Result]:
+def budget_of(max_seconds: float | None, pipelines: int = 1) -> Budget | None:
+    return None if max_seconds is None else Budget(max_seconds, [1] * pipelines)
+
+
+def quietly(results: Iterable[Result], budget: Budget | None = None) -> list[Result]:
     """Run checks without NumPy's warnings about the data, which a test may turn into errors."""
     with np.errstate(all="ignore"):
-        return list(results)
+        if budget is None:
+            return list(results)
+        done: list[Result] = []
+        try:
+            with Deadline(math.inf, budget.for_judging()) as deadline:
+                deadline.call(done.extend, results)
+        except Stalled:
+            done.append(Unchecked("undecided", "time ran out while judging.", sampled.MORE_TIME))
+        return done
+
+
+def _checked(observed: Observed, check: Check) -> Iterator[Result]:
+    recording, is_whole = observed.recording, observed.whole is observed
+    if recording.fault:
+        yield from sampled.in_the_sample(observed, length.reading(observed))
+        return
+    if observed.asserting and recording.cut and (is_whole or not recording.epochs[0].samples):
+        read = count(sum(epoch.samples for epoch in recording.epochs), "sample")
+        yield Unchecked("undecided", f"only {read} could be read in time.", sampled.MORE_TIME)
+    if not observed.asserting or recording.epochs[0].samples:
+        yield from check(observed)
 
 
 def examine(
@@ -96,10 +127,9 @@ def examine(
 
     def judge(recording: Recording) -> list[Result]:
         observed = Observed(recording, hints, role, asserting)
-        if asserting and recording.cut:
+        if asserting and recording.cut and plan.budget is None:
             observed.recording = dataclasses.replace(recording, fault=given_up(recording))
-        with np.errstate(all="ignore"):
-            results: list[Result] = list(length.reading(observed)) or list(check(observed))
+        results = quietly(_checked(observed, check), plan.budget)
         judged[:] = [(recording, observed, results)]
         return results
 
@@ -114,7 +144,7 @@ def examine(
     if isinstance(pipeline, Recording):
         recording = dataclasses.replace(pipeline, epochs=pipeline.epochs[: plan.epochs])
     else:
-        recording = read(pipeline, plan, wants_more)
+        recording = read_in_time(pipeline, plan, wants_more)
     if not judged or judged[0][0] is not recording:
         judge(recording)
     return judged[0][1:]
@@ -126,15 +156,21 @@ def nothing(_: Observed) -> Iterator[Result]:
 
 def _undecided(question: Unchecked) -> Finding:
     fix = f"pass {question.needs}." if question.needs else ""
-    return Finding("undecided", f"{question.code} cannot be ruled out: {question.reason}", fix)
+    what = "" if question.code == "undecided" else f"{question.code} cannot be ruled out: "
+    return Finding("undecided", what + question.reason, fix)
 
 
-def conclude(results: Iterable[Result], *shown: tuple[str, Observed]) -> None:
+def conclude(
+    results: Iterable[Result], *shown: tuple[str, Observed], budget: Budget | None = None
+) -> None:
     """An assertion asks for one property, so it also fails on a warning or an open question."""
-    results = quietly(results)
+    results = quietly(results, budget)
     findings = [dataclasses.replace(r, is_warning=False) for r in results if isinstance(r, Finding)]
     findings = findings or [_undecided(r) for r in results[:1] if isinstance(r, Unchecked)]
     publishing.publish(shown, findings)
+    for name, observed in shown:
+        if observed.recording.shortcut:
+            logging.getLogger("pipeline_checks").warning("%s: %s", name, next(observed.notes))
     if findings:
         raise PipelineAssertionError(findings)
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from pipeline_checks.adapters import adapter_for, handing_over, is_factory
 from pipeline_checks.adapters.base import Adapter, Structure
 from pipeline_checks.adapters.fingerprint import fingerprints
-from pipeline_checks.api.reading import conclude, read_whole
+from pipeline_checks.api.reading import budget_of, conclude, read_whole
 from pipeline_checks.checks.observed import blamed, suspect_for
 from pipeline_checks.core import arguments
 from pipeline_checks.core.display import listing
@@ -71,6 +71,10 @@ class _Run:
         try:
             return self._deadline.call(function, *given)
         except Stalled as stall:
+            if self._deadline.spent:
+                conclude(
+                    [Unchecked("not-resumable", f"time ran out at {place}.", "more max_seconds=")]
+                )
             finding = ending.stalled(stall, place, self._plan.timeout)
         except Exception as error:
             finding = ending.raised(error, place)
@@ -129,7 +133,8 @@ def _built(build: Callable[[], Any]) -> Adapter:
 @contextlib.contextmanager
 def _running(build: Callable[[], Any], plan: Plan) -> Iterator[_Run]:
     adapter = _built(build)
-    with Deadline(plan.timeout) as deadline, handing_over(deadline.drain):
+    seconds = plan.budget.left() if plan.budget else None
+    with Deadline(plan.timeout, seconds) as deadline, handing_over(deadline.drain):
         run = _Run(adapter, plan, deadline)
         try:
             yield run
@@ -197,6 +202,7 @@ def assert_resumable(
     key: Callable[[Any], Any] | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that an iterator that is saved, and restored into a new build, goes on unchanged.
 
@@ -231,11 +237,13 @@ def assert_resumable(
     pipeline_checks.PipelineAssertionError: not-resumable: saved after epoch 1, step 5 and...
     """
     arguments.function("build", build, "makes the whole pipeline afresh")
-    plan = Plan(steps_per_epoch=steps_per_epoch, key=key, batched=batched, timeout=timeout)
+    plan = Plan(1, steps_per_epoch, key, None, batched, timeout, budget=budget_of(max_seconds))
     first = _built(build)
     if steps_per_epoch is None:
         plan = dataclasses.replace(plan, steps_per_epoch=_steps_in_a_pass(first.structure))
-    counted = read_whole(first, dataclasses.replace(plan, detail="count", twin=False))
+    counted = read_whole(
+        first, dataclasses.replace(plan, detail="count", twin=False, may_sample=False)
+    )
     length = counted.recording.epochs[0].steps
     half = math.ceil(length / 2)
     follow_to = {0: length, half: length, length: length, length + half: 2 * length}

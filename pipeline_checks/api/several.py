@@ -7,11 +7,17 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from pipeline_checks.api.reading import Key, Reading, conclude, like, read_whole, source_of
+from pipeline_checks.api.reading import (
+    Key,
+    Reading,
+    budget_of,
+    conclude,
+    like,
+    read_whole,
+    source_of,
+)
 from pipeline_checks.checks import leakage, partition, same_data, sameness, skew
-from pipeline_checks.checks.observed import Observed
+from pipeline_checks.checks.observed import Observed, Results
 from pipeline_checks.checks.same_data.differences import Tolerance
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
@@ -40,6 +46,7 @@ def assert_disjoint(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that no sample is in both pipelines, in any pair of epochs. Reads 3 of each.
 
@@ -58,9 +65,16 @@ def assert_disjoint(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: leakage: 3 of the 23 different samples of the second...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(
+        epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds, 2)
+    )
     first, second = _read_both(a, b, reading, 3)
-    conclude(leakage.leakage(first, second, _NAMES), ("first", first), ("second", second))
+    conclude(
+        leakage.leakage(first, second, _NAMES),
+        ("first", first),
+        ("second", second),
+        budget=reading.budget,
+    )
 
 
 @public
@@ -74,6 +88,7 @@ def assert_same_preprocessing(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that two pipelines' leaves agree in shape, dtype and scale. Reads 2 epochs of each.
 
@@ -90,9 +105,11 @@ def assert_same_preprocessing(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: skew: batch is about 0.49...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(
+        epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds, 2)
+    )
     first, second = _read_both(a, b, reading, 2)
-    conclude(skew.skew(first, second, _NAMES))
+    conclude(skew.skew(first, second, _NAMES), budget=reading.budget)
 
 
 @public
@@ -108,6 +125,7 @@ def assert_same_data(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that a rewritten pipeline delivers the same samples as the old one, over one epoch.
 
@@ -133,8 +151,11 @@ def assert_same_data(
     tolerance = Tolerance(
         arguments.not_negative("rtol", rtol), arguments.not_negative("atol", atol)
     )
-    reading = Reading(1, steps_per_epoch, key, loop, batched, timeout)
-    plans = [same_data.keeping_all(reading.plan(pipeline, 1)) for pipeline in (new, old)]
+    reading = Reading(1, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds, 2))
+    plans = [
+        same_data.keeping_all(reading.plan(pipeline, 1, may_sample=False))
+        for pipeline in (new, old)
+    ]
 
     def side(name: str, pipeline: Any, plan: Plan) -> same_data.Side:
         again = functools.partial(read_whole, pipeline, dataclasses.replace(plan, sample_bytes=1))
@@ -143,9 +164,12 @@ def assert_same_data(
 
     before = side("the old pipeline", old, plans[1])
     after = side("the new pipeline", new, like(plans[0], before.observed))
-    with np.errstate(all="ignore"):
-        found = same_data.different_data(after, before, tolerance, ordered)
-    conclude([found] if found else [])
+
+    def differences() -> Results:
+        if found := same_data.different_data(after, before, tolerance, ordered):
+            yield found
+
+    conclude(differences(), budget=reading.budget)
 
 
 @public
@@ -158,6 +182,7 @@ def assert_reproducible(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that two builds, made and read one after the other, give the same epochs.
 
@@ -173,13 +198,15 @@ def assert_reproducible(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: irreproducible: two builds differ from epoch 1...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    reading = Reading(
+        epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds, 2)
+    )
     arguments.function("build", build, "makes the whole pipeline afresh")
     runs = []
     for _ in range(2):
         pipeline = build()
         runs.append(read_whole(pipeline, reading.plan(pipeline, 2)))
-    conclude(sameness.same_runs(runs))
+    conclude(sameness.same_runs(runs), budget=reading.budget)
 
 
 @public
@@ -196,6 +223,7 @@ def assert_shards_partition(
     loop: str | None = None,
     batched: bool | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that the ranks share nothing, miss nothing and take equally many steps.
 
@@ -215,7 +243,8 @@ def assert_shards_partition(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: shard-overlap: in epoch 1 the ranks deliver 25...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout)
+    budget = budget_of(max_seconds, len(arguments.shards(shards)))
+    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget)
     arguments.whole("allow_dropped", allow_dropped, least=0)
     arguments.whole("allow_repeated", allow_repeated, least=0)
     rows = source_of(source)
@@ -223,4 +252,4 @@ def assert_shards_partition(
     plans = [reading.plan(each, 2, size=size) for each in arguments.shards(shards)]
     for each, plan in zip(shards, plans):
         ranks.append(read_whole(each, like(plan, ranks[0]) if ranks else plan))
-    conclude(partition.partition(ranks, size, rows, allow_dropped, allow_repeated))
+    conclude(partition.partition(ranks, size, rows, allow_dropped, allow_repeated), budget=budget)

@@ -9,12 +9,9 @@ from pipeline_checks.checks import (
     alignment,
     augmentation,
     content,
-    coverage,
     leakage,
-    mixing,
-    order,
     partition,
-    sameness,
+    sampled,
     skew,
 )
 from pipeline_checks.checks.observed import Observed, Result, Results, Role, suspect_for
@@ -50,7 +47,7 @@ _OF_ANY_DATA: tuple[Check, ...] = (
     content.shapes,
     content.finite,
     alignment.alignment,
-    coverage.coverage,
+    sampled.epoch_coverage,
     overflow.overflow,
     ranges.ranges,
     text.text,
@@ -58,27 +55,35 @@ _OF_ANY_DATA: tuple[Check, ...] = (
     geometry.geometry,
 )
 _OF_TRAINING_DATA: tuple[Check, ...] = (
-    order.changing_order,
-    mixing.mixing,
+    sampled.changing_order,
+    sampled.good_mixing,
     skew.drift,
     augmentation.augmentation,
     columns.target_leak,
     mates.batch_dependence,
     _may_leak,
 )
-_OF_EVALUATION_DATA: tuple[Check, ...] = (sameness.stable_order,)
+_OF_EVALUATION_DATA: tuple[Check, ...] = (sampled.stable_order,)
+_OF_IDS = (
+    sampled.epoch_coverage,
+    sampled.changing_order,
+    sampled.good_mixing,
+    sampled.stable_order,
+)
 _OF_TWO_SPLITS = (classes.classes, targets.blended_classes, preparation.preparation)
 
 
 def of_one(observed: Observed) -> Results:
     """Every check of one pipeline."""
     yield from _out_of_time(observed)
+    checks = _OF_ANY_DATA + (_OF_TRAINING_DATA if observed.training else _OF_EVALUATION_DATA)
     if not observed.readable:
         codes = AUDIT_CODES if observed.training else ("bad-shape", "misaligned")
         yield from observed.proven(*codes)
-        return
-    for check in _OF_ANY_DATA + (_OF_TRAINING_DATA if observed.training else _OF_EVALUATION_DATA):
-        for result in check(observed):
+        checks = tuple(each for each in checks if each in _OF_IDS and observed.whole.readable)
+    for check in checks:
+        results = check(observed)
+        for result in results if check in _OF_IDS else sampled.in_the_sample(observed, results):
             is_about_hints = isinstance(result, Unchecked) and check in _OF_ANY_DATA
             if observed.role != Role.VALIDATION or not is_about_hints:
                 yield result
@@ -111,14 +116,15 @@ def after_failed_reading(observed: Observed) -> Results:
 
 
 def _out_of_time(observed: Observed) -> Results:
-    if not observed.recording.cut:
+    if observed.recording.shortcut:
+        yield from sampled.open_questions(observed)
+    if not observed.recording.cut or observed.recording.shortcut:
         return
     epochs = observed.recording.epochs
     read = count(sum(epoch.samples for epoch in epochs), "sample")
     needs = "more max_seconds= (or, without that, a larger timeout=)"
     if not epochs[0].steps and observed.role != Role.VALIDATION:
-        fix = "look for a wait that nothing ends; if it only starts slowly, raise the budget."
-        yield Finding("stalls", "no batch came in the time that max_seconds allows.", fix)
+        yield from sampled.no_batch_came(observed)
         return
     if len(epochs) > 1:
         yield Unchecked("runs-out", f"time ran out in epoch {len(epochs)}.", needs)

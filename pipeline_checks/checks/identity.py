@@ -74,8 +74,10 @@ def exact_identity(recording: Recording, labels: Collection[Path]) -> Identity |
     shows_its_rows = origin is not None and all(
         store.columns and store.owner is not None and not store.guessed for store in origin.stores
     )
-    if not later or not first.columns or (shows_its_rows and later[0].origin is origin):
-        return Identity(Kind.TRACED, traced_ids, is_confirmed=shows_its_rows or not first.columns)
+    if not first.columns:
+        return Identity(Kind.TRACED, traced_ids, is_confirmed=recording.ids_are_confirmed)
+    if not later or (shows_its_rows and later[0].origin is origin):
+        return Identity(Kind.TRACED, traced_ids, is_confirmed=shows_its_rows)
     follows = _content_follows_ids(recording, first, later[0], labels)
     if follows is False or (follows is None and not recording.same_stores):
         return None

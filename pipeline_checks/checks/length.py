@@ -25,7 +25,8 @@ def reading(observed: Observed) -> Results:
 def batch_count(observed: Observed, wanted: int) -> Results:
     claimed = observed.structure.length
     for number, epoch in enumerate(observed.recording.epochs, 1):
-        if epoch.steps != wanted:
+        is_cut = observed.recording.cut and epoch is observed.recording.epochs[-1]
+        if epoch.steps > wanted or (epoch.steps < wanted and not is_cut):
             few = epoch.steps < wanted
             sizes = listing(f"{size:,}" for size in np.unique(epoch.sizes)[::-1])
             claim = f"; len() says {claimed:,}" if claimed not in (None, epoch.steps) else ""

@@ -20,7 +20,7 @@ from pipeline_checks.checks.identity import Identity, Kind, View, exact_identity
 from pipeline_checks.checks.inference import content_identity
 from pipeline_checks.checks.passes import Pass, passes_of
 from pipeline_checks.checks.tally import among
-from pipeline_checks.core.display import listing
+from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.findings import Finding, Unchecked, finding_of
 from pipeline_checks.recording.data import Leaf, Recording
 from pipeline_checks.recording.layout import Path, looks_like_label
@@ -104,6 +104,14 @@ class Observed:
         return self.recording.fault is None and self.recording.epochs[0].samples > 0
 
     @functools.cached_property
+    def whole(self) -> Observed:
+        """All the samples: as ids alone if the values of only some were read."""
+        if (shortcut := self.recording.shortcut) is None:
+            return self
+        hints = Hints(self.stated_size, model=self.hints.model)
+        return Observed(shortcut.ids, hints, self.role, self.asserting)
+
+    @functools.cached_property
     def label_paths(self) -> frozenset[Path]:
         leaves = self.recording.leaves
         if self.hints.labels is None:
@@ -135,6 +143,20 @@ class Observed:
             return ""
         misleading = "an index does not stand for the same sample in each epoch"
         return misleading if self.recording.traced else self.recording.tracing_note
+
+    @property
+    def notes(self) -> Iterator[str]:
+        """How the data was read, where that limits the checks."""
+        if shortcut := self.recording.shortcut:
+            ids, loaded = shortcut.ids, self.recording.epochs[0].samples
+            yield (
+                f"the data did not fit max_seconds. The ids of all {ids.epochs[0].samples:,} "
+                f"samples were read for {count(len(ids.epochs) - ids.cut, 'epoch')}, without "
+                f"running {listing(shortcut.left_out.stages)}. Values were read for "
+                f"{'a random sample of' if shortcut.is_random else 'the first'} {loaded:,}."
+            )
+        if self.readable and self.why_not_traced:
+            yield f"samples were told apart by their content, because {self.why_not_traced}."
 
     @property
     def origin(self) -> Origin | None:

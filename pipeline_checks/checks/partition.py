@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline_checks.checks import coverage
+from pipeline_checks.adapters.fingerprint import combine
+from pipeline_checks.checks import coverage, sampled
 from pipeline_checks.checks.observed import KEY, Observed, Result, Results
 from pipeline_checks.checks.passes import Pass, epochs_as_passes
 from pipeline_checks.checks.tally import among, distinct, signature, tally
@@ -17,6 +18,7 @@ from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, Unchecked, finding_of
 from pipeline_checks.recording.data import Column, Epoch, Recording
 from pipeline_checks.recording.inputs import stored_fingerprints
+from pipeline_checks.recording.references import references_of
 from pipeline_checks.recording.source import Source
 
 _FEW_IDENTICAL = 0.02  # so many equal samples on two ranks may be identical rows of the data
@@ -30,6 +32,14 @@ def partition(
     allow_dropped: int = 0,
     allow_repeated: int = 0,
 ) -> Results:
+    if any(shard.recording.shortcut for shard in shards):
+        yield from sampled.unless_rows_are_kept(shards[0], "missing-samples")
+        shards = [_ids_alone(shard.whole) for shard in shards]
+        if not _number_rows_alike(shards):
+            yield from _same_length(shards)
+            reason = "each rank numbers its own samples, and not all of them could be loaded."
+            yield Unchecked("shard-overlap", reason, sampled.MORE_TIME)
+            return
     first, ranks = shards[0], len(shards)
     hints = dataclasses.replace(first.hints, size=size, source=source)
     whole = dataclasses.replace(first, recording=_merged(shards), hints=hints)
@@ -40,7 +50,8 @@ def partition(
     if first.structure.pads_shards and not first.asserting:  # accelerate removes them from metrics
         allow_repeated = max(allow_repeated, ranks * first.batch_size - 1)
     shared = list(_overlap(shards, whole, allow_repeated))
-    if not shared and whole.is_traced and whole.by_content.identity.is_known:
+    has_values = bool(whole.recording.epochs[0].columns)
+    if not shared and has_values and whole.is_traced and whole.by_content.identity.is_known:
         # The ranks may each have listed the data in an order of their own.
         found = _overlap(shards, whole.by_content, allow_repeated)
         shared = [result for result in found if isinstance(result, Finding)]
@@ -54,6 +65,12 @@ def partition(
             yield whole.unchecked("missing-samples", reason, "size=", "source=")
     elif not shared:
         yield from _covered(whole, whole.size, allow_dropped, allow_repeated)
+
+
+def _ids_alone(shard: Observed) -> Observed:
+    """A rank that was quick enough to be read whole must be comparable with those that were not."""
+    epochs = [dataclasses.replace(e, columns={}, keys=None) for e in shard.recording.epochs]
+    return dataclasses.replace(shard, recording=dataclasses.replace(shard.recording, epochs=epochs))
 
 
 def _is_partial(shard: Observed) -> bool:
@@ -121,7 +138,24 @@ def _number_rows_alike(shards: Sequence[Observed]) -> bool:
     totals = {shard.structure.total for shard in shards}
     first, *others = (shard.origin for shard in shards)
     same = first is not None and all(other and first.has_owners_of(other) for other in others)
-    return same or (len(totals) == 1 and None not in totals)
+    if same or (len(totals) == 1 and None not in totals):
+        return True
+    return not shards[0].recording.epochs[0].columns and _have_equal_references(shards)
+
+
+def _have_equal_references(shards: Sequence[Observed]) -> bool:
+    """Whether the ranks start from one list. Bare indices only tell if they are then sharded."""
+    found = set()
+    for shard in shards:
+        origin, is_sharded = shard.origin, any("shard(" in s for s in shard.structure.stages)
+        if origin is None or (rows := origin.expected()) is None:
+            return False
+        if (references := references_of(origin, rows)) is None:
+            return False
+        if not is_sharded and (references == rows).all():
+            return False
+        found.add(signature(combine([rows, references])))
+    return len(found) == 1
 
 
 def _joined(parts: list[np.ndarray | None]) -> np.ndarray | None:
@@ -144,7 +178,7 @@ def _merged(shards: Sequence[Observed]) -> Recording:
             fresh=True,
             complete=True,
             rows=_joined([epoch.rows for epoch in epochs]) if traced else None,
-            stored=_joined([stored_fingerprints(epoch) for epoch in epochs]),
+            stored=_joined([stored_fingerprints(e) if e.columns else None for e in epochs]),
             kept=epochs[0].kept,
         )
 

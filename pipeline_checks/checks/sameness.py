@@ -42,9 +42,8 @@ def _how_they_differ(recording: Recording, a: Epoch, b: Epoch) -> tuple[bool, st
         if leaf.path in b.columns and signature(a.of([leaf.path])) != signature(b.of([leaf.path]))
     ]
     new = int((~among(b.content, a.content)).sum())
-    return False, f"{new:,} of {count(b.samples, 'sample')} are different" + (
-        f" in {listing(changed)}" if changed else ", their fields being paired otherwise"
-    )
+    how = f" in {listing(changed)}" if changed else ", their fields being paired otherwise"
+    return False, f"{new:,} of {count(b.samples, 'sample')} are different{how if b.columns else ''}"
 
 
 def stable_order(observed: Observed) -> Results:
@@ -113,7 +112,23 @@ def _is_mask(epoch: Epoch, leaf: Leaf) -> bool:
     return all(len(np.unique(row)) <= _MOST_MASK_VALUES for row in rows[:8])
 
 
+def _same_ids_and_samples(runs: Sequence[Observed]) -> Results:
+    """Each build reads as large a sample as its time allows, so only equal ones are compared."""
+    a, b = (run.recording for run in runs)
+    if a.shortcut and b.shortcut and (found := list(same_runs([run.whole for run in runs]))):
+        yield from found
+    elif a.shortcut and b.shortcut and a.epochs[0].samples == b.epochs[0].samples:
+        plain = (dataclasses.replace(run.recording, shortcut=None) for run in runs)
+        yield from same_runs([dataclasses.replace(x, recording=y) for x, y in zip(runs, plain)])
+    else:
+        reason = "the values of the two builds could not be compared in time."
+        yield Unchecked("irreproducible", reason, "more max_seconds=")
+
+
 def same_runs(runs: Sequence[Observed]) -> Results:
+    if any(run.recording.shortcut for run in runs):
+        yield from _same_ids_and_samples(runs)
+        return
     first, second = (run.recording for run in runs)
     for number, (a, b) in enumerate(zip(first.epochs, second.epochs), 1):
         if first.cut or second.cut:

@@ -25,6 +25,9 @@ _SHARED = {
     '(a new iterator each time) or "stream" (one iterator). The default suits the pipeline.',
     "batched": "False if each element is one sample. By default this is inferred.",
     "timeout": "The seconds to wait for a batch before reporting `stalls`.",
+    "max_seconds": "A budget for reading and judging. If the data does not fit, the ids of all the "
+    "samples are read without loading them, and the values of a random sample. The assertion fails "
+    "with `undecided` if that is not possible, or not enough.",
     "device": 'Where the batches are delivered, such as "cpu" or "gpu:0".',
     "rtol": "The relative tolerance for numbers, as in `numpy.isclose`.",
     "atol": "The absolute tolerance for numbers, as in `numpy.isclose`.",

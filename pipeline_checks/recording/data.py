@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline_checks.adapters.base import Structure
+from pipeline_checks.adapters.base import LeftOut, Structure
 from pipeline_checks.adapters.fingerprint import Rows, combine
 from pipeline_checks.adapters.origin import Origin
 from pipeline_checks.adapters.probe import Probe
@@ -157,7 +158,9 @@ class Epoch:
 
     @functools.cached_property
     def content(self) -> np.ndarray:
-        return self.of(list(self.columns)) if self.columns else np.empty(0, np.uint64)
+        if self.columns:
+            return self.of(list(self.columns))
+        return np.empty(0, np.uint64) if self.rows is None else self.rows
 
     @property
     def ids(self) -> np.ndarray:
@@ -168,6 +171,20 @@ class Epoch:
 def step_of(sizes: np.ndarray, position: int) -> int:
     """The step, from 1, that delivered the sample at `position`."""
     return int(np.searchsorted(np.cumsum(sizes, dtype=np.int64), position, side="right")) + 1
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """How data that did not fit the budget was read: all its ids, and the values of some."""
+
+    ids: Recording
+    left_out: LeftOut
+    epochs: int
+    """How many were asked for."""
+    is_random: bool
+    """False if no sample could be chosen, so that the values are those that came first."""
+    load: Callable[[np.ndarray], Recording]
+    """Reads the samples with these ids, among others."""
 
 
 @dataclass(repr=False)
@@ -204,6 +221,10 @@ class Recording:
     """False if later epochs were built from other objects, whose rows may be other samples."""
     probe: Probe | None = None
     """Runs the pipeline's stages apart. Only the audit's own recordings have one."""
+    shortcut: Shortcut | None = None
+    """If there is one, the epochs hold only some of the samples."""
+    ids_are_confirmed: bool = True
+    """With ids alone: whether other samples have shown that an id always gives the same one."""
 
     @property
     def keyed(self) -> bool:

@@ -100,7 +100,7 @@ class Deadline:
         self.timeout = timeout
         self.pending = 0
         """Batches that a stalled native read had fetched but not handed over."""
-        self._end = math.inf if seconds is None else time.monotonic() + seconds
+        self.end = math.inf if seconds is None else time.monotonic() + seconds
         self._since: float | None = None
         self._signalled = False
         self._interrupts = 0
@@ -110,7 +110,7 @@ class Deadline:
 
     @property
     def spent(self) -> bool:
-        return time.monotonic() >= self._end
+        return time.monotonic() >= self.end
 
     def _overdue(self, since: float | None) -> bool:
         return since is not None and (self.spent or time.monotonic() - since > self.timeout)
@@ -152,7 +152,7 @@ class Deadline:
         """`function(*arguments)`, in this thread."""
         self._since = time.monotonic()
         try:
-            if self._since >= self._end:
+            if self._since >= self.end:
                 raise Stalled
             self._children.raise_held()
             result = function(*arguments)

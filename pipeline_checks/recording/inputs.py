@@ -28,15 +28,12 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Inputs:
-    """One entry for each row of a store. A row that could not be read has no bits."""
+    """One entry for each sample. A row that could not be read has no bits."""
 
     hashes: np.ndarray
     bits: np.ndarray
     form: object
     """`"files"`, or the columns' types and shapes. Only inputs of one form can be equal."""
-
-
-_known: weakref.WeakKeyDictionary[Store, Inputs | None] = weakref.WeakKeyDictionary()
 
 
 def _of_file(name: Any) -> bytes:
@@ -62,24 +59,29 @@ def _holds_data(rows: Rows) -> bool:
     return np.median([row.size for row in arrays]) >= _FEWEST_INTEGERS
 
 
+def input_columns(store: Store) -> list[Column]:
+    named = store.columns.items()
+    return [column for name, column in named if name != 1 and not looks_like_label((str(name),))]
+
+
+def some_rows(size: int) -> np.ndarray:
+    return np.unique(np.linspace(0, size - 1, min(size, _ROWS_AT_ONCE)).astype(int))
+
+
 def _readers(store: Store, some: np.ndarray) -> list[Callable[[np.ndarray], Rows]]:
     """For each column that holds inputs, what reads them. A column of files stands alone."""
 
     def reader(column: Column) -> Callable[[np.ndarray], Rows]:
-        return lambda rows: as_rows(_values(column(rows)))
+        return lambda rows: as_rows(values_of(column(rows)))
 
-    columns = [
-        reader(column)
-        for name, column in store.columns.items()
-        if name != 1 and not looks_like_label((str(name),))
-    ]
+    columns = list(map(reader, input_columns(store)))
     for read in columns:
         if all(map(as_path, read(some[:4]))):
             return [lambda rows: list(map(_of_file, read(rows)))]  # noqa: B023
     return [read for read in columns if _holds_data(read(some))]
 
 
-def _values(rows: Any) -> Any:
+def values_of(rows: Any) -> Any:
     return found.values() if (found := tensor_of(rows)) else rows
 
 
@@ -89,24 +91,46 @@ def _leaf(number: int, rows: Rows) -> Leaf:
     return Leaf((number,), 0, {shape: first}, {dtype_of(rows) or "object": first})
 
 
-def _read(store: Store) -> Inputs | None:
-    if not store.size or store.of_records:
+class _Reader:
+    """Reads each row of a store at most once, and only when it is asked for."""
+
+    def __init__(self, store: Store, size: int) -> None:
+        some = some_rows(size)
+        self._readers = _readers(store, some)
+        if not self._readers:
+            raise LookupError("no column holds inputs")
+        examples = {(number,): read(some) for number, read in enumerate(self._readers)}
+        self._leaves = [_leaf(number, rows) for (number,), rows in examples.items()]
+        self._information = Information(Samples(some, examples))
+        form = "files" if store.path(0) else [(leaf.dtype, leaf.shape) for leaf in self._leaves]
+        self._all = Inputs(np.empty(size, np.uint64), np.zeros(size, np.float32), form)
+        self._is_read = np.zeros(size, bool)
+
+    def of(self, rows: np.ndarray) -> Inputs:
+        unread, known = np.unique(rows[~self._is_read[rows]]), self._all
+        for start in range(0, len(unread), _ROWS_AT_ONCE):
+            part = unread[start : start + _ROWS_AT_ONCE]
+            values = [read(part) for read in self._readers]
+            known.hashes[part] = combine(map(fingerprints, values))
+            known.bits[part] = sum(
+                self._information.bits(leaf, changes_of(column, leaf))
+                for leaf, column in zip(self._leaves, values)
+            )
+            self._is_read[part] = True
+        return Inputs(known.hashes[rows], known.bits[rows], known.form)
+
+
+_known: weakref.WeakKeyDictionary[Store, _Reader | None] = weakref.WeakKeyDictionary()
+
+
+def _read(store: Store, rows: np.ndarray) -> Inputs | None:
+    try:
+        if store not in _known and store.size and not store.of_records:
+            _known[store] = _Reader(store, store.size)
+        return reader.of(rows) if (reader := _known.get(store)) else None
+    except Exception:  # the user never said that these can be read
+        _known[store] = None
         return None
-    some = np.unique(np.linspace(0, store.size - 1, min(store.size, _ROWS_AT_ONCE)).astype(int))
-    if not (readers := _readers(store, some)):
-        return None
-    examples = {(number,): read(some) for number, read in enumerate(readers)}
-    leaves = [_leaf(number, rows) for (number,), rows in examples.items()]
-    information = Information(Samples(some, examples))
-    hashes, bits = np.empty(store.size, np.uint64), np.zeros(store.size, np.float32)
-    for start in range(0, store.size, _ROWS_AT_ONCE):
-        part = np.arange(start, min(start + _ROWS_AT_ONCE, store.size))
-        values = [read(part) for read in readers]
-        hashes[part] = combine(map(fingerprints, values))
-        for leaf, rows in zip(leaves, values):
-            bits[part] += information.bits(leaf, changes_of(rows, leaf))
-    form = "files" if store.path(0) else [(leaf.dtype, leaf.shape) for leaf in leaves]
-    return Inputs(hashes, bits, form)
 
 
 def inputs_of(origin: Origin, ids: np.ndarray) -> Inputs | None:
@@ -115,14 +139,10 @@ def inputs_of(origin: Origin, ids: np.ndarray) -> Inputs | None:
     hashes, bits = np.empty(len(ids), np.uint64), np.empty(len(ids), np.float32)
     form = None
     for number, store in enumerate(origin.stores):
-        if store not in _known:
-            _known[store] = None
-            with contextlib.suppress(Exception):  # the user never said that these can be read
-                _known[store] = _read(store)
-        if (found := _known[store]) is None:
+        here = stores == number
+        if (found := _read(store, rows[here])) is None:
             return None
-        here, form = stores == number, found.form
-        hashes[here], bits[here] = found.hashes[rows[here]], found.bits[rows[here]]
+        hashes[here], bits[here], form = found.hashes, found.bits, found.form
     return Inputs(hashes, bits, form)
 
 

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from pipeline_checks.adapters import handing_over
 from pipeline_checks.adapters.base import Adapter, Bundle
+from pipeline_checks.adapters.origin import Trace
 from pipeline_checks.core import scope
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.recording import ending
+from pipeline_checks.recording.budget import Trial
 from pipeline_checks.recording.data import Place, Recording
 from pipeline_checks.recording.deadline import Deadline, Stalled, closing
 from pipeline_checks.recording.ending import EndFinder, StopReading
@@ -23,12 +28,13 @@ from pipeline_checks.recording.recorder import Recorder
 from pipeline_checks.recording.supply import Supply
 
 _END = object()
+_BATCHES_OF_IDS = 256
 
 
 class EpochLoop:
     """One training run. Use it in a `with` block, which releases all that reading took."""
 
-    def __init__(self, pipeline: Any, plan: Plan) -> None:
+    def __init__(self, pipeline: Any, plan: Plan, trial: Trial | None = None) -> None:
         self._supply = Supply(pipeline)
         adapter = self._supply.adapter
         if plan.whole_if_finite and adapter and adapter.structure.finite:
@@ -39,6 +45,7 @@ class EpochLoop:
             self._loop = "restart"
         self._recorder = Recorder(plan)
         self._deadline, self._progress = Deadline(plan.timeout, plan.seconds), Progress()
+        self._trial, self._end = trial, self._deadline.end
         self._iterator: Iterator[Any] | None = None
         self._prepared: Adapter | None = None
         self._fit: FitSchedule | None = None
@@ -70,6 +77,7 @@ class EpochLoop:
             complete = self._take(adapter)
             complete = self._after_batches(adapter, complete)
             self._guarded(adapter.end_epoch)
+            self._pass_trial()
         except StopReading as stop:
             self._fault, self.stopped = stop.finding, True
         self._recorder.end_epoch(fresh, complete)
@@ -95,9 +103,17 @@ class EpochLoop:
     def _use_twin(self, adapter: Adapter) -> None:
         if not self._plan.twin:
             return
+        plan = self._plan
         try:
-            adapter.use_twin(self._scope, self._plan.keeps_values)
+            if plan.selection is not None:
+                adapter.use_selection(self._scope, plan.selection)
+            elif plan.ids_alone:
+                adapter.use_ids_alone(self._scope, plan.keeps_values)
+            else:
+                adapter.use_twin(self._scope, plan.keeps_values)
         except Exception as error:  # a framework's private parts have moved; read the original
+            if plan.ids_alone or plan.selection:
+                raise StopReading(None) from None
             adapter.tracing_note = f"no twin could be built ({type(error).__name__})"
 
     def _start_training(self, adapter: Adapter) -> None:
@@ -105,6 +121,24 @@ class EpochLoop:
             steps, at_once = self._plan.steps_per_epoch, self._plan.steps_per_execution
             self._fit = FitSchedule(adapter.structure.length, steps, at_once)
         self._guarded(adapter.before_training)
+        with contextlib.suppress(Exception):  # then there is no other way than to read on
+            if self._trial and (left_out := adapter.left_out(self._scope)):
+                structure = adapter.structure
+                knows_length = bool(self._plan.steps_per_epoch or structure.length)
+                end = self._trial.begin(left_out, knows_length, structure.cached)
+                self._deadline.end = min(end, self._end)
+
+    def _pass_trial(self) -> None:
+        self._deadline.end = self._end
+        if self._trial:
+            self._trial.left_out = None
+
+    def _judge_trial(self, trial: Trial, length: int | None) -> None:
+        fits = trial.fits(self._recorder.steps, self._recorder.samples, length)
+        if fits is False:
+            raise StopReading(None)
+        if fits:
+            self._pass_trial()
 
     def _open(self, adapter: Adapter) -> bool:
         """Make a new iterator if the training loop would, and tell whether it did."""
@@ -133,16 +167,22 @@ class EpochLoop:
             if adapter.native:
                 feed = adapter.feed(iterator, limit, recorder.takes_bundles)
                 iterator = stack.enter_context(contextlib.closing(self._deadline.drain(feed)))  # type: ignore[type-var]
+            elif adapter.gives_only_ids:
+                iterator = _in_bundles(adapter, itertools.islice(iterator, limit))
             while adapter.native or recorder.steps != limit:
                 if (item := self._guarded(next, iterator, _END, native=adapter.native)) is _END:
                     break
-                if isinstance(item, Bundle):
+                if adapter.gives_only_ids:
+                    recorder.add(item.joined, Trace(item.joined), item.sizes.tolist(), owned=True)
+                elif isinstance(item, Bundle):
                     recorder.add(*adapter.unpack(item.joined), item.sizes.tolist(), owned=True)
                 else:
                     recorder.add(*adapter.unpack(item), owned=adapter.native)
                 del item  # free a large batch before the next is waited for
                 if self._progress.due:
                     self._show_progress(limit or adapter.structure.length)
+                if self._trial and self._trial.left_out:
+                    self._judge_trial(self._trial, limit or adapter.structure.length)
                 if limit is None or self._plan.enough_seconds:
                     end.look()
         return recorder.steps != limit
@@ -208,11 +248,20 @@ class EpochLoop:
         return recording
 
 
+def _in_bundles(adapter: Adapter, items: Iterator[Any]) -> Iterator[Bundle]:
+    batches = (adapter.unpack(item)[0] for item in items)
+    while some := list(itertools.islice(batches, _BATCHES_OF_IDS)):
+        yield Bundle(np.concatenate(some), np.array(list(map(len, some))))
+
+
 def read(
-    pipeline: Any, plan: Plan, wants_more: Callable[[Recording], bool] | None = None
+    pipeline: Any,
+    plan: Plan,
+    wants_more: Callable[[Recording], bool] | None = None,
+    trial: Trial | None = None,
 ) -> Recording:
     """Read the planned epochs, and further ones for as long as `wants_more` says."""
-    with EpochLoop(pipeline, plan) as loop:
+    with EpochLoop(pipeline, plan, trial) as loop:
 
         def read_epochs(number: int) -> Recording:
             for _ in range(number):

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pipeline_checks.adapters.base import Selection
 from pipeline_checks.core import arguments
+from pipeline_checks.recording.budget import Budget
 from pipeline_checks.recording.data import Place
 from pipeline_checks.recording.layout import Path
 from pipeline_checks.recording.padding import Padding
@@ -38,6 +40,12 @@ class Plan:
     """Keras fetches this many batches at a time, also past `steps_per_epoch`."""
     twin: bool = True
     """Read a twin that carries ids, where there can be one. Timing reads the pipeline itself."""
+    budget: Budget | None = None
+    """`seconds` is then this pipeline's share of it."""
+    may_sample: bool = True
+    """Data that does not fit the budget may be read as all its ids and a sample of its values."""
+    ids_alone: bool = False
+    selection: Selection | None = None
     needs_content: bool = True
     """False if traced ids are enough, so that unchanged samples need not be fingerprinted."""
     sample_bytes: int = 64 << 20

@@ -118,10 +118,10 @@ class Recorder:
             key = self._fitting_key(raw, layout)
             self._ids = Ids(key, bool(layout.batched))
             enough = bool(key) or (bool(traced) and structure.unchanged and not plan.needs_content)
-            if plan.keeps_values or not enough:
+            if (plan.keeps_values or not enough) and not plan.ids_alone:
                 self._observe_values()
         may_be_refilled = not (owned or plan.loop_has_batches)
-        aliasing = Aliasing(layout) if plan.keeps_values and may_be_refilled else None
+        aliasing = Aliasing(layout) if self._statistics and may_be_refilled else None
         observers = (
             self._ids,
             aliasing,

@@ -47,18 +47,16 @@ class Report:
     ) -> Report:
         found = [result for result in results if isinstance(result, Finding)]
         heeded = [finding for finding in found if finding.code not in ignored]
-        notes = (
-            f"{'' if name == 'pipeline' else f'[{name}] '}samples were told apart by their "
-            f"content, because {observed.why_not_traced}."
-            for name, observed in pipelines
-            if observed.readable and observed.why_not_traced
-        )
         return cls(
             [finding for finding in heeded if not finding.is_warning],
             [r for r in results if isinstance(r, Unchecked) and r.code not in ignored],
             [finding for finding in heeded if finding.is_warning],
             [finding for finding in found if finding.code in ignored],
-            list(notes),
+            [
+                f"{'' if name == 'pipeline' else f'[{name}] '}{note}"
+                for name, observed in pipelines
+                for note in observed.notes
+            ],
         )
 
     @classmethod

@@ -11,6 +11,7 @@ import itertools
 import math
 import sys
 import threading
+import time
 from collections.abc import Generator
 from typing import Any
 
@@ -19,7 +20,7 @@ import psutil
 
 from pipeline_checks.adapters import call_factory, is_factory, takes_epoch
 from pipeline_checks.core import arguments
-from pipeline_checks.core.display import listing, size
+from pipeline_checks.core.display import count, listing, size
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.recording import Plan, Recording, read
 from pipeline_checks.recording.ending import given_up
@@ -39,12 +40,14 @@ def assert_memory_bounded(
     epochs: int = 3,
     steps_per_epoch: int | None = None,
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that reading does not take more memory with each epoch, workers included.
 
     To count what building the pipeline takes, pass a function that builds it.
 
     Args:
+        max_seconds: A budget. If the epochs do not fit, it fails with `undecided`.
         max_bytes: The most that reading may add to the memory in use, at its peak.
         epochs: How many epochs to read, at least 3. More are read while memory grows.
 
@@ -61,12 +64,15 @@ def assert_memory_bounded(
         arguments.positive("max_bytes", max_bytes)
     epochs = arguments.whole("epochs", epochs, least=3)
     plan = Plan(epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count", twin=False)
-    levels: list[int] = []
+    plan, levels, grows = dataclasses.replace(plan, seconds=max_seconds), list[int](), False
     with (
         _Meter(max_bytes or math.inf) as meter,
         contextlib.closing(_epochs(pipeline, plan)) as reading,
     ):
         for recording in reading:
+            if recording.cut and max_seconds:
+                grows = grows and len(levels) >= epochs
+                break
             if fault := recording.fault or given_up(recording):
                 if len(levels) >= epochs and fault.code == "runs-out":
                     break  # these epochs were our idea
@@ -79,6 +85,16 @@ def assert_memory_bounded(
             if len(levels) >= (max(2 * epochs, _EPOCHS_OF_GROWTH) if grows else epochs):
                 break
 
+    findings = _too_much(meter, max_bytes, levels if grows else [])
+    if not findings and len(levels) < epochs:
+        message = f"only {count(len(levels), 'epoch')} of {epochs} could be read in time."
+        findings.append(Finding("undecided", message, "pass more max_seconds=."))
+    if findings:
+        raise PipelineAssertionError(findings)
+
+
+def _too_much(meter: _Meter, max_bytes: float | None, levels: list[int]) -> list[Finding]:
+    """`levels` are those after each epoch, if they kept rising."""
     findings = []
     if max_bytes is not None and meter.peak > max_bytes:
         held, workers = meter.in_workers
@@ -91,7 +107,7 @@ def assert_memory_bounded(
                 fix="stream the data, and keep shuffle buffers, caches and prefetching small.",
             )
         )
-    if grows:
+    if levels:
         findings.append(
             Finding(
                 "too-much-memory",
@@ -100,8 +116,7 @@ def assert_memory_bounded(
                 fix="look for a list, a cache or a graph that each epoch adds to.",
             )
         )
-    if findings:
-        raise PipelineAssertionError(findings)
+    return findings
 
 
 def _epochs(pipeline: Any, plan: Plan) -> Generator[Recording, None, None]:
@@ -112,9 +127,11 @@ def _epochs(pipeline: Any, plan: Plan) -> Generator[Recording, None, None]:
                 loop.read_epoch()
                 yield loop.recording()
     takes_epoch(pipeline)
+    start = time.monotonic()
     for number in itertools.count():
         build = functools.partial(call_factory, pipeline, number)
-        yield read(build, dataclasses.replace(plan, epochs=1))
+        left = plan.seconds and max(plan.seconds - (time.monotonic() - start), 1e-3)
+        yield read(build, dataclasses.replace(plan, epochs=1, seconds=left))
 
 
 class _Meter:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import statistics
+import time
 from typing import Any
 
 from pipeline_checks.core import arguments
@@ -25,6 +27,7 @@ def assert_not_input_bound(
     steps_per_epoch: int | None = None,
     device: str = "cpu",
     timeout: float = 60,
+    max_seconds: float | None = None,
 ) -> None:
     """Assert that a training loop seldom waits for its data.
 
@@ -34,6 +37,7 @@ def assert_not_input_bound(
     Args:
         step: A function that trains on one batch.
         max_wait: The largest share of the time that the loop may wait.
+        max_seconds: A budget for all the passes. Of a long pass only the start is timed.
 
     Raises:
         PipelineAssertionError: With `input-bound`, and the share that was measured.
@@ -47,17 +51,19 @@ def assert_not_input_bound(
     arguments.function("step", step, "trains on one batch")
     if not arguments.positive("max_wait", max_wait) < 1:
         raise ValueError(f"max_wait is {max_wait}; pass a share below 1, such as 0.1.")
+    budget = math.inf if max_seconds is None else arguments.positive("max_seconds", max_seconds)
+    end, seconds = time.monotonic() + budget, min(_PASS_SECONDS, budget / (_LEAD + 1))
     runner = Runner(
         pipeline, step=step, steps=steps_per_epoch, steps_name="steps_per_epoch", device=device,
-        batched=False, timeout=timeout, max_seconds=2 * _PASS_SECONDS,
+        batched=False, timeout=timeout, max_seconds=2 * seconds,
     )  # fmt: skip
     with measuring(runner):
         timing = runner.prepare()
         shares = [timing.wait_share or 0.0]
-        while len(shares) < _MOST_PASSES:
+        while len(shares) < _MOST_PASSES and time.monotonic() + seconds < end:
             if abs(sum(1 if share > max_wait else -1 for share in shares)) >= _LEAD:
                 break
-            shares.append(runner.wait_share(runner.clocked(seconds=_PASS_SECONDS)))
+            shares.append(runner.wait_share(runner.clocked(seconds=seconds)))
     share = statistics.median(shares)
     if share > max_wait:
         finding = Finding(

@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pipeline_checks.adapters.base import Adapter, Feed, Structure, Suspect, Tensor
+from pipeline_checks.adapters.base import (
+    Adapter,
+    Feed,
+    LeftOut,
+    Selection,
+    Structure,
+    Suspect,
+    Tensor,
+)
 from pipeline_checks.adapters.origin import Trace
 from pipeline_checks.adapters.probe import Probe
 from pipeline_checks.adapters.tensorflow import diagnosis, functions, private, stages
@@ -21,9 +29,10 @@ from pipeline_checks.adapters.tensorflow.errors import with_sample_name, without
 from pipeline_checks.adapters.tensorflow.probe import DatasetProbe
 from pipeline_checks.adapters.tensorflow.reading import Bundler, TensorFlowFeed
 from pipeline_checks.adapters.tensorflow.recipe import Recipe
+from pipeline_checks.adapters.tensorflow.shortcuts import IdsBuilder, SampleBuilder
 from pipeline_checks.adapters.tensorflow.stages import Chain
 from pipeline_checks.adapters.tensorflow.tags import Twin
-from pipeline_checks.adapters.tensorflow.twin import twin_of
+from pipeline_checks.adapters.tensorflow.twin import Builder
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
 
@@ -107,8 +116,24 @@ class DatasetAdapter(Adapter):
         return self.pipeline if self._twin is None else self._twin.dataset
 
     def use_twin(self, scope: Scope, with_contents: bool) -> None:
-        self._twin = twin_of(self.pipeline, self._chain, scope, with_contents)
+        self._use(Builder(self._chain, scope, with_contents))
+
+    def _use(self, builder: Builder) -> None:
+        self._twin = builder.twin_of(self.pipeline)
         self.origin, self.tracing_note = self._twin.origin, self._twin.note
+
+    def left_out(self, scope: Scope) -> LeftOut | None:
+        if self.origin is None:
+            return None
+        builder = IdsBuilder(self._chain, scope, with_contents=False)
+        builder.build(self.pipeline)
+        return builder.left_out()
+
+    def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:
+        self._use(IdsBuilder(self._chain, scope, with_contents))
+
+    def use_selection(self, scope: Scope, selection: Selection) -> None:
+        self._use(SampleBuilder(self._chain, scope, True, selection.ids))
 
     def without_cache(self) -> Any:
         with contextlib.suppress(Exception):  # TensorFlow's private parts have moved
@@ -134,7 +159,7 @@ class DatasetAdapter(Adapter):
         if runs_python or keeps_state:
             return False
         with contextlib.ExitStack() as cleanup:
-            return not twin_of(self.pipeline, self._chain, Scope(cleanup), False).note
+            return not Builder(self._chain, Scope(cleanup), False).twin_of(self.pipeline).note
 
     def open(self) -> Iterator[Any]:
         return iter(self._dataset)

@@ -25,16 +25,19 @@ class Twin:
     origin: Origin | None = None
     note: str = ""
     """Where tracing stops, if it does."""
+    is_source: bool = False
+    """The elements get their ids at this very stage."""
 
     @property
     def tags(self) -> dict[str, Any]:
         return self.dataset.element_spec[0]
 
     def then(self, dataset: Any) -> Twin:
-        return dataclasses.replace(self, dataset=dataset)
+        return dataclasses.replace(self, dataset=dataset, is_source=False)
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
         tags, batch = item
+        batch = tags[ROW] if isinstance(batch, tuple) and not batch else batch  # the ids alone
         found = {name: np.array(memoryview(tag), ndmin=1) for name, tag in tags.items()}
         found = {name: tag for name, tag in found.items() if tag.ndim == 1 and LOST not in tag[:1]}
         zipped = tuple(tag for name, tag in sorted(found.items()) if name.startswith(ZIPPED))

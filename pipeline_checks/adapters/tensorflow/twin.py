@@ -16,11 +16,9 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure
-from tensorflow.python.util import nest
 
 from pipeline_checks.adapters import state
 from pipeline_checks.adapters.origin import (
@@ -30,9 +28,9 @@ from pipeline_checks.adapters.origin import (
     Origin,
     Pairing,
     Store,
-    column_of,
 )
 from pipeline_checks.adapters.tensorflow import functions, pairings, private, stages
+from pipeline_checks.adapters.tensorflow.columns import columns_of, range_column
 from pipeline_checks.adapters.tensorflow.private import Node
 from pipeline_checks.adapters.tensorflow.stages import Chain
 from pipeline_checks.adapters.tensorflow.tags import (
@@ -58,40 +56,50 @@ Dataset = tf.data.Dataset
 
 def twin_up_to(dataset: Any, chain: Chain, scope: Scope) -> Twin:
     """The twin of one of the chain's stages, whose elements need not be batches."""
-    return _Builder(chain, scope, with_contents=False).build(dataset)
+    return Builder(chain, scope, with_contents=False).build(dataset)
 
 
-def twin_of(dataset: Any, chain: Chain, scope: Scope, with_contents: bool) -> Twin:
-    twin = _Builder(chain, scope, with_contents).build(dataset)
-    if chain.last_batch is not None and any(tag.shape.rank != 1 for tag in twin.tags.values()):
-        note = twin.note or "the samples are batched before they can be numbered"
-        twin = Twin(twin.dataset.map(as_written(lambda _, element: ({}, element))), note=note)
-    options = dataset.options()
-    return twin.then(twin.dataset.with_options(options)) if options != tf.data.Options() else twin
+def class_of(dataset: Any) -> str:
+    """`Map` for a `_MapDataset`."""
+    return type(dataset).__name__.strip("_").removesuffix("Dataset")
 
 
-class _Builder:
+class Builder:
     def __init__(self, chain: Chain, scope: Scope, with_contents: bool) -> None:
         self._chain, self._scope, self._with_contents = chain, scope, with_contents
+        self._twins = scope.twins
+
+    def twin_of(self, dataset: Any) -> Twin:
+        """The twin of the whole pipeline."""
+        twin, options = self.build(dataset), dataset.options()
+        ranks = {tag.shape.rank for tag in twin.tags.values()}
+        if self._chain.last_batch is not None and ranks - {1}:
+            note = twin.note or "the samples are batched before they can be numbered"
+            twin = Twin(twin.dataset.map(as_written(lambda _, element: ({}, element))), note=note)
+        is_plain = options == tf.data.Options()
+        return twin if is_plain else twin.then(twin.dataset.with_options(options))
 
     def _node(self, dataset: Any) -> Node:
         return private.graph_of(dataset, self._chain.by_dataset)
 
     def build(self, dataset: Any) -> Twin:
-        if (known := self._scope.twins.get(dataset)) is not None:
+        if (known := self._twins.get(dataset)) is not None:
             return known
         inner = vars(dataset).get("_dataset", vars(dataset).get("_impl"))
         if isinstance(inner, Dataset):  # a wrapper, such as TFRecordDataset
             return self.build(inner)
-        rebuild = _REBUILDERS.get(type(dataset).__name__.strip("_").removesuffix("Dataset"))
         for wrapper in dataset._functions():
             self._restore_seeds(wrapper)
         with tf.device(dataset._variant_tensor.device):
-            twin = (rebuild and rebuild(self, dataset)) or self._as_source(dataset)
+            twin = self._rebuilt(dataset) or self._as_source(dataset)
         if not structure.are_compatible(twin.dataset.element_spec[1], dataset.element_spec):
             raise ValueError("the twin's elements differ from the original's")
-        self._scope.twins[dataset] = twin
+        self._twins[dataset] = twin
         return twin
+
+    def _rebuilt(self, dataset: Any) -> Twin | None:
+        rebuild = _REBUILDERS.get(class_of(dataset))
+        return rebuild(self, dataset) if rebuild else None
 
     def _restore_seeds(self, wrapper: Any) -> None:
         """Keras' random layers and `tf.random.Generator` keep their state in integer variables."""
@@ -109,12 +117,12 @@ class _Builder:
             variant = tf.data.experimental.to_variant(dataset)
             rebuilt = tf.data.experimental.from_variant(variant, dataset.element_spec)
         if stages.has_fixed_order(node):
-            columns = {"index": column_of(range(1 << ROW_BITS))} if node.kind == "range" else {}
+            columns = {"index": range_column(dataset)} if node.kind == "range" else {}
             shuffled = any(each.kind in stages.SHUFFLING for each in stages.upstream(node))
             store = Store(stages.cardinality(node), columns, reordered=shuffled)
-            twin = Twin(counting(rebuilt), Origin([store]))
-            wanted = self._with_contents and node.kind != "range"
-            return twin.then(with_fingerprints(twin.dataset)) if wanted else twin
+            tagged, wanted = counting(rebuilt), self._with_contents and node.kind != "range"
+            tagged = with_fingerprints(tagged) if wanted else tagged
+            return Twin(tagged, Origin([store]), is_source=True)
         tagged = rebuilt.map(as_written(lambda *parts: ({}, one_of(parts, rebuilt.element_spec))))
         tagged = with_fingerprints(tagged) if "map" in self._chain.kinds else tagged
         return Twin(tagged, note=f"tracing cannot pass {stages.label(node)}")
@@ -125,13 +133,14 @@ class _Builder:
                 return None
             arrays = private.source_arrays(dataset)
         size = len(tf.nest.flatten(arrays)[0])
-        columns = {path: _column(leaf) for path, leaf in _with_paths(arrays)}
         # Each split may number its own rows, and fetch them from arrays of its own.
         indices = all(leaf.dtype.is_integer and leaf.ndim == 1 for leaf in tf.nest.flatten(arrays))
         owner = None if indices else dataset._variant_tensor
-        store = Store(size, columns, owner, reordered=self._node(dataset).kind == "shuffle")
+        store = Store(
+            size, columns_of(arrays), owner, reordered=self._node(dataset).kind == "shuffle"
+        )
         tags = {ROW: tf.range(size, dtype=tf.int64)}
-        return Twin(Dataset.from_tensor_slices((tags, arrays)), Origin([store]))
+        return Twin(Dataset.from_tensor_slices((tags, arrays)), Origin([store]), is_source=True)
 
     def same_stage(self, dataset: Any) -> Twin:
         """The stages that treat every element alike."""
@@ -192,11 +201,14 @@ class _Builder:
         cuts = [each for each in self._chain.nodes if each.kind in ("take", "skip", "shard")]
         if any(node in stages.upstream(cut) for cut in cuts) and not stages.has_fixed_order(node):
             return None  # the split is whatever this very cache holds
+        twin = self._input(dataset)
+        return twin.then(twin.dataset.cache(self._cache_file(name)))
+
+    def _cache_file(self, name: str) -> str:
         if name and name not in self._scope.cache_files:
             folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             self._scope.cache_files[name] = f"{self._scope.cleanup.enter_context(folder)}/cache"
-        twin = self._input(dataset)
-        return twin.then(twin.dataset.cache(self._scope.cache_files.get(name, "")))
+        return self._scope.cache_files.get(name, "")
 
     def map(self, dataset: Any) -> Twin:
         twin = self._input(dataset)
@@ -274,7 +286,13 @@ class _Builder:
 
         expanded = _expanded(twin.dataset, dataset, as_written(records))
         origin = Origin([dataclasses.replace(stores[0], of_records=True, owner=None)])
-        return Twin(with_fingerprints(expanded) if self._with_contents else expanded, origin)
+        expanded = with_fingerprints(expanded) if self._with_contents else expanded
+        return Twin(expanded, origin, is_source=True)
+
+    def _traced_input(self, dataset: Any) -> Any:
+        """`enumerate` zips a counter with the data, and ids must follow the data."""
+        data = [each for each in dataset._inputs() if not stages.is_random_source(self._node(each))]
+        return min(data, key=lambda each: self._node(each).kind == "range")
 
     def zip(self, dataset: Any) -> Twin:
         inputs = dataset._inputs()
@@ -282,8 +300,7 @@ class _Builder:
         twins = {n: self.build(each) for n, each in enumerate(inputs) if has_data[n]}
         if not twins:
             return self._as_source(dataset)
-        # Dataset.enumerate() zips a counter with the data, and ids must follow the data.
-        main = min(twins, key=lambda n: (self._node(inputs[n]).kind == "range", n))
+        main = inputs.index(self._traced_input(dataset))
         origin, node = twins[main].origin, self._node(dataset)
         at = self._chain.nodes.index(node) if node in self._chain.nodes else None
         paired = {
@@ -332,21 +349,6 @@ class _Builder:
         return Twin(join(parts), Origin(stores))
 
 
-def _with_paths(arrays: Any) -> list[tuple[Any, Any]]:
-    """Each array under the name that says whether it is a label."""
-    found = nest.flatten_with_tuple_paths(arrays)
-    return [
-        (f"label_{path}" if path[:1] == (1,) else "_".join(map(str, path)), leaf)
-        for path, leaf in found
-    ]
-
-
-def _column(leaf: Any) -> Any:
-    if leaf.dtype in (tf.string, tf.bfloat16):
-        return lambda rows: tf.gather(leaf, rows).numpy()
-    return lambda rows: column_of(np.asarray(memoryview(leaf)))(rows)
-
-
 def _only_the_original_shows(cache_file: str) -> bool:
     """A finished cache is served whatever comes before it; a locked or misplaced one raises."""
     there = any(map(tf.io.gfile.exists, (f"{cache_file}.index", f"{cache_file}_0.lockfile")))
@@ -370,23 +372,23 @@ _ARGUMENTS = {
     "shard": ("_num_shards", "_index"),
     "ignore_errors": (),
 }
-_REBUILDERS: dict[str, Callable[[_Builder, Any], Twin | None]] = {
-    "TensorSlice": _Builder.slices,
-    "Shuffle": _Builder.shuffle,
-    "Cache": _Builder.cache,
-    "Prefetch": _Builder.prefetch,
-    "CopyToDevice": _Builder.copy_to_device,
-    "AssertCardinality": _Builder.assert_cardinality,
-    "Options": _Builder._input,
-    "PaddedBatch": _Builder.padded_batch,
-    "GroupByWindow": _Builder.buckets,
-    "Zip": _Builder.zip,
-    "Concatenate": _Builder.concatenate,
-    "DirectedInterleave": _Builder.sample,
-    **dict.fromkeys(("Repeat", "Take", "Skip", "Shard", "IgnoreErrors"), _Builder.same_stage),
-    **dict.fromkeys(("Batch", "ParallelBatch"), _Builder.batch),
-    **dict.fromkeys(("Map", "ParallelMap"), _Builder.map),
-    **dict.fromkeys(("Filter", "TakeWhile"), _Builder.filter),
-    **dict.fromkeys(("Unbatch", "Rebatch"), _Builder.unbatch),
-    **dict.fromkeys(("FlatMap", "Interleave", "ParallelInterleave"), _Builder.expand),
+_REBUILDERS: dict[str, Callable[[Builder, Any], Twin | None]] = {
+    "TensorSlice": Builder.slices,
+    "Shuffle": Builder.shuffle,
+    "Cache": Builder.cache,
+    "Prefetch": Builder.prefetch,
+    "CopyToDevice": Builder.copy_to_device,
+    "AssertCardinality": Builder.assert_cardinality,
+    "Options": Builder._input,
+    "PaddedBatch": Builder.padded_batch,
+    "GroupByWindow": Builder.buckets,
+    "Zip": Builder.zip,
+    "Concatenate": Builder.concatenate,
+    "DirectedInterleave": Builder.sample,
+    **dict.fromkeys(("Repeat", "Take", "Skip", "Shard", "IgnoreErrors"), Builder.same_stage),
+    **dict.fromkeys(("Batch", "ParallelBatch"), Builder.batch),
+    **dict.fromkeys(("Map", "ParallelMap"), Builder.map),
+    **dict.fromkeys(("Filter", "TakeWhile"), Builder.filter),
+    **dict.fromkeys(("Unbatch", "Rebatch"), Builder.unbatch),
+    **dict.fromkeys(("FlatMap", "Interleave", "ParallelInterleave"), Builder.expand),
 }

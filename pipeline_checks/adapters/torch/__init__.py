@@ -12,12 +12,21 @@ from torch.nn.utils import rnn
 from torch.utils import data
 
 from pipeline_checks.adapters import state, stores
-from pipeline_checks.adapters.base import Adapter, SparseRow, Structure, Tensor, sparse_rows
+from pipeline_checks.adapters.base import (
+    Adapter,
+    LeftOut,
+    Selection,
+    SparseRow,
+    Structure,
+    Tensor,
+    sparse_rows,
+)
 from pipeline_checks.adapters.origin import Trace
 from pipeline_checks.adapters.probe import Probe
 from pipeline_checks.adapters.python import cannot_end
 from pipeline_checks.adapters.torch import diagnosis
 from pipeline_checks.adapters.torch.probe import LoaderProbe
+from pipeline_checks.adapters.torch.shortcuts import IdsTwin, SampleTwin
 from pipeline_checks.adapters.torch.twin import Twin, base_of, can_copy
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
@@ -80,6 +89,23 @@ class DataLoaderAdapter(Adapter):
             return
         self._twin = Twin(self.pipeline)
         self.tracing_note = self._twin.note
+
+    def left_out(self, scope: Scope) -> LeftOut | None:
+        loader = self.pipeline
+        if self._twin is None or self._twin.note or loader.batch_sampler is None:
+            return None
+        loading = f"{type(loader.dataset).__name__}.__getitem__"
+        if loader.collate_fn is data.default_collate:
+            return LeftOut((loading,))
+        return LeftOut((loading, "collate_fn"), may_drop="collate_fn")
+
+    def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:
+        self.use_twin(scope, with_contents)
+        self._twin, self.gives_only_ids = IdsTwin(self.pipeline), True
+
+    def use_selection(self, scope: Scope, selection: Selection) -> None:
+        self.use_twin(scope, with_contents=True)
+        self._twin = SampleTwin(self.pipeline, selection, endless=self.structure.finite is False)
 
     def open(self) -> Iterator[Any]:
         if self._twin is None:

@@ -121,7 +121,11 @@ class Twin:
             self.origin = stores.origin_of(base.dataset)
         elif base.batch_sampler is not None and isinstance(base.dataset, data.IterableDataset):
             self._fingerprint_samples(twin)
+        self._adjust(twin)
         return iter(self.loader)
+
+    def _adjust(self, attributes: dict[str, Any]) -> None:
+        """A subclass may change the copy's attributes before each pass."""
 
     def _fingerprint_samples(self, twin: dict[str, Any]) -> None:
         take = None

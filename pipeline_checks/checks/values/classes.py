@@ -14,7 +14,7 @@ from pipeline_checks.checks import chance, skew
 from pipeline_checks.checks.observed import Observed, Results
 from pipeline_checks.checks.values import evidence, features, kinds
 from pipeline_checks.core.display import count, listing
-from pipeline_checks.core.findings import Finding, finding_of
+from pipeline_checks.core.findings import Finding, Unchecked, finding_of
 from pipeline_checks.recording.data import Leaf
 
 _UNLIKELY = math.log(1000)  # for a warning; a rare class lands in validation alone by chance
@@ -39,6 +39,9 @@ def classes(a: Observed, b: Observed) -> Results:
     found = _folders_differ(a, b, leaf, other) or _unseen(a, b, leaf, other)
     if found := found or _by_neighbours(a, b, leaf, other):
         yield found
+    elif a.recording.shortcut:
+        reason = "the labels of only some training samples were read."
+        yield Unchecked("unseen-class", reason, "more max_seconds=")
 
 
 def _all_classes(observed: Observed, leaf: Leaf, epochs: int | None = None) -> np.ndarray | None:
@@ -81,7 +84,8 @@ def class_counts(observed: Observed, leaf: Leaf) -> dict[int, int]:
 
 def _unseen(a: Observed, b: Observed, leaf: Leaf, other: Leaf) -> Finding | None:
     ours, theirs = _all_classes(a, leaf), _all_classes(b, other, 1)
-    if ours is None or theirs is None or not any(each.is_complete for each in a.passes):
+    saw_all = any(each.is_complete for each in a.passes) and not a.recording.shortcut
+    if ours is None or theirs is None or not saw_all:
         return None
     theirs = theirs[theirs >= 0] if other.numeric else theirs  # -1 marks a sample with no label
     lacking, times = np.unique(theirs[~np.isin(theirs, ours)], return_counts=True)

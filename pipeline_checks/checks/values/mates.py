@@ -22,6 +22,7 @@ _TRIED = 8
 _NOTICEABLE = 0.01  # of the values' spread; a batched kernel rounds differently by far less
 _FEWEST_BATCHES = 4
 _EXACT = 1e-4
+_MISSING = 1e300  # stands for NaN, so that two of them are equal
 
 
 def batch_dependence(observed: Observed) -> Results:
@@ -55,8 +56,9 @@ def _least_change(alone: np.ndarray, batch: np.ndarray) -> float:
         return 0.0
     common = [min(m, n) for m, n in zip(alone.shape, batch.shape[1:])]
     ends: Any = ([slice(n) for n in common], [slice(-n, None) for n in common])
+    batch, alone = (np.nan_to_num(each.astype(float), nan=_MISSING) for each in (batch, alone))
     gaps = (np.abs(batch[(..., *end)] - alone[(..., *end)]).reshape(len(batch), -1) for end in ends)
-    return min(float(np.nan_to_num(gap, nan=np.inf).max(1, initial=0).min()) for gap in gaps)
+    return min(float(gap.max(1, initial=0).min()) for gap in gaps)
 
 
 def _dependent_leaf(size: int, batcher: Batcher) -> tuple[Path, int] | None:

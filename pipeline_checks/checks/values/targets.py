@@ -56,6 +56,7 @@ def _constant(observed: Observed, leaf: Leaf) -> Finding | None:
     )
     model = observed.hints.model
     is_sure = is_mask or bool(model and model.classes and not model.classes_are_guessed)
+    is_sure = is_sure and not observed.recording.shortcut  # a sample may lack a rare class
     return Finding(_CODE, message, fix, is_warning=not is_sure)
 
 

@@ -1,0 +1,162 @@
+"""Two twins for data that is too big to read: one of its ids alone, and one of a few samples."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline_checks.adapters.base import LeftOut
+from pipeline_checks.adapters.tensorflow import private, stages
+from pipeline_checks.adapters.tensorflow.private import Node
+from pipeline_checks.adapters.tensorflow.stages import Chain
+from pipeline_checks.adapters.tensorflow.tags import ROW, Twin, as_written
+from pipeline_checks.adapters.tensorflow.twin import Builder, class_of
+from pipeline_checks.core.scope import Scope
+
+Dataset = tf.data.Dataset
+_ONE_FOR_ONE = ("Map", "ParallelMap", "Prefetch", "CopyToDevice", "Options")
+_BATCHING = ("Batch", "ParallelBatch", "PaddedBatch")
+_BLIND_TO_VALUES = (
+    *("Shuffle", "Cache", "Repeat", "Take", "Skip", "Shard"),
+    *("AssertCardinality", "Concatenate", "DirectedInterleave"),
+)
+_CUTS = ("take", "skip", "shard")
+_CHOOSING_OPS = ("Where", "Unique", "DynamicPartition", "PyFunc", "EagerPyFunc")
+
+
+class _Variant(Builder):
+    """Its shuffles and caches are its own, and its ids are those of the full twin."""
+
+    def __init__(self, chain: Chain, scope: Scope, with_contents: bool) -> None:
+        super().__init__(chain, scope, with_contents)
+        self._full = Builder(chain, scope, with_contents)
+        self._twins = weakref.WeakKeyDictionary()
+
+    def _cache_file(self, name: str) -> str:
+        return ""
+
+
+class IdsBuilder(_Variant):
+    """Each element is `(tags, ())`. A stage that looks at values is run, with all before it."""
+
+    def __init__(self, chain: Chain, scope: Scope, with_contents: bool) -> None:
+        super().__init__(chain, scope, with_contents)
+        self._skipped: dict[Node, None] = {}
+
+    def build(self, dataset: Any) -> Twin:
+        if dataset not in self._twins:
+            full = self._full.build(dataset)
+            self._twins[dataset] = self._without_values(dataset, full) or _stripped(full)
+        return self._twins[dataset]
+
+    def _without_values(self, dataset: Any, full: Twin) -> Twin | None:
+        name = class_of(dataset)
+        if full.origin is None or (full.is_source and name != "Options"):
+            return None
+        if name in _ONE_FOR_ONE:
+            if name.endswith("Map"):
+                self._skipped[self._node(dataset)] = None
+            return self._input(dataset)
+        if name in _BATCHING:
+            inner = dataset._input_dataset
+            twin = self._input(inner if class_of(inner) == "DenseToRagged" else dataset)
+            return twin.then(twin.dataset.batch(dataset._batch_size, dataset._drop_remainder))
+        if name == "Zip":
+            return self._main_input(dataset)
+        return self._rebuilt(dataset) if name in _BLIND_TO_VALUES else None
+
+    def _main_input(self, dataset: Any) -> Twin | None:
+        """The other inputs of a `zip` only decide where it ends."""
+        main, length = self._traced_input(dataset), stages.cardinality(self._node(dataset))
+        others = [each for each in dataset._inputs() if each is not main]
+        if length is None and any(stages.finite(self._node(each)) is not False for each in others):
+            return None
+        twin = self.build(main)
+        is_cut = length not in (None, stages.cardinality(self._node(main)))
+        return twin.then(twin.dataset.take(length)) if is_cut else twin
+
+    def left_out(self) -> LeftOut | None:
+        """After `build`. None if every function has to be run."""
+        if not self._skipped:
+            return None
+        skipped = list(self._skipped)[::-1]
+        doubtful = map(stages.label, filter(_may_drop_rows, skipped))
+        return LeftOut(tuple(map(stages.label, skipped)), next(doubtful, None))
+
+
+def _may_drop_rows(node: Node) -> bool:
+    """A function of a batch can drop samples, unless the shape of its result rules that out."""
+    if not any(each.kind in stages.BATCHING for each in stages.upstream(node)):
+        return False
+    before, after = (tf.nest.flatten(each.dataset.element_spec) for each in (node.inputs[0], node))
+    sizes = {spec.shape[0] if spec.shape.rank else None for spec in (*before, *after)}
+    is_fixed = len(sizes) == 1 and None not in sizes
+    return not is_fixed and any(op.startswith(_CHOOSING_OPS) for op in node.function.ops)
+
+
+def _lists_its_rows(twin: Twin) -> bool:
+    stores = twin.origin.stores if twin.origin and twin.is_source else ()
+    return any(store.columns and store.size and not store.of_records for store in stores)
+
+
+def _stripped(full: Twin) -> Twin:
+    if not _lists_its_rows(full):
+        return full.then(full.dataset.map(as_written(lambda tags, _: (tags, ()))))
+    assert full.origin is not None
+    # The same numbers under another structure, which costs nothing for each element.
+    numbers = tf.data.experimental.to_variant(Dataset.range(full.origin.stores[0].size))
+    return full.then(tf.data.experimental.from_variant(numbers, ({ROW: full.tags[ROW]}, ())))
+
+
+class SampleBuilder(_Variant):
+    """Each source gives only the samples with these ids, which have passed every cut already."""
+
+    def __init__(self, chain: Chain, scope: Scope, with_contents: bool, ids: np.ndarray) -> None:
+        super().__init__(chain, scope, with_contents)
+        self._ids = np.unique(ids).astype(np.int64)
+        self._repeats = stages.finite(chain.nodes[-1]) is False
+
+    def _rebuilt(self, dataset: Any) -> Twin | None:
+        full, node, name = self._full.build(dataset), self._node(dataset), class_of(dataset)
+        if full.origin is None or len(full.origin.stores) > 1:
+            raise NotImplementedError("the ids are not those of one source")
+        if name == "Zip" and len({_choosing_stages(each) for each in _with_rows(node)}) > 1:
+            raise NotImplementedError("the inputs of a zip would lose their pairing")
+        if full.is_source and name != "Options":
+            return full.then(self._chosen(full, dataset))
+        is_cut = name.lower() in _CUTS or name == "AssertCardinality"
+        if is_cut or (name == "Repeat" and not self._repeats):
+            return self._input(dataset)
+        return super()._rebuilt(dataset)
+
+    def _chosen(self, full: Twin, dataset: Any) -> Any:
+        ids = self._ids
+        if class_of(full.dataset) == "TensorSlice":
+            arrays = private.source_arrays(full.dataset)
+            return Dataset.from_tensor_slices(
+                tf.nest.map_structure(lambda a: tf.gather(a, ids), arrays)
+            )
+        if class_of(dataset) == "Range":
+            values = tf.cast(dataset._start + dataset._step * ids, dataset.element_spec.dtype)
+            return Dataset.from_tensor_slices(({ROW: ids}, values))
+
+        def is_chosen(tags: dict[str, Any], _: Any) -> Any:
+            at = tf.minimum(tf.searchsorted(ids, [tags[ROW]])[0], len(ids) - 1)
+            return tf.gather(ids, at) == tags[ROW]
+
+        return full.dataset.filter(as_written(is_chosen)).take(len(ids))
+
+
+def _with_rows(node: Node) -> list[Node]:
+    """The inputs of a `zip`, without counters and random numbers."""
+    return [
+        each for each in node.inputs if each.kind != "range" and not stages.is_random_source(each)
+    ]
+
+
+def _choosing_stages(node: Node) -> frozenset[Node]:
+    choosing = (*_CUTS, "filter", "flat_map", "interleave")
+    return frozenset(each for each in stages.upstream(node) if each.kind in choosing)

@@ -1,0 +1,74 @@
+"""`max_seconds`: how it is shared among pipelines, and whether a pipeline will fit its share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from pipeline_checks.adapters.base import LeftOut
+from pipeline_checks.core import arguments
+
+_READING_SHARE = 0.8  # judging what was read takes time too
+_LEAST_GRACE = 1.0
+_TRIAL_SHARE = 0.15
+_TRIAL_SHARE_IF_LENGTH_UNKNOWN = 0.35  # two epochs then fit if the first ends within the trial
+_SHORTEST_TRIAL = 1.0  # starting workers takes about this long
+_FAR_TOO_LONG = 4
+
+
+class Budget:
+    """`weights` has one entry for each pipeline that is going to be read."""
+
+    def __init__(self, seconds: float, weights: Sequence[float] = (1,)) -> None:
+        arguments.positive("max_seconds", seconds)
+        self._end, self._weights = time.monotonic() + seconds, list(weights)
+        self._reading_ends = self._end - (1 - _READING_SHARE) * seconds
+
+    def next_share(self) -> float:
+        """The seconds for the next pipeline. What it does not use goes to the later ones."""
+        weights, self._weights = self._weights or [1], self._weights[1:]
+        return max((self._reading_ends - time.monotonic()) * weights[0] / sum(weights), 0.01)
+
+    def left(self) -> float:
+        return max(self._end - time.monotonic(), 0)
+
+    def for_judging(self) -> float:
+        return self.left() + _LEAST_GRACE
+
+
+class Trial:
+    """The start of a full reading, which shows whether all of it will fit into `seconds`."""
+
+    def __init__(self, seconds: float, epochs: int) -> None:
+        self._seconds, self._epochs = seconds, epochs
+        self._start, self._first_batch = time.monotonic(), 0.0
+        self._length = 0.0
+        self._steps = self._samples = 0
+        self.left_out: LeftOut | None = None
+        """Set while the trial lasts, and after one that has failed."""
+        self.seconds_per_sample: float | None = None
+
+    def begin(self, left_out: LeftOut, knows_length: bool, cached: bool) -> float:
+        """Returns the time at which the trial ends."""
+        self.left_out, self._start = left_out, time.monotonic()
+        self._epochs = 1 if cached else min(self._epochs, 2)
+        share = _TRIAL_SHARE if knows_length else _TRIAL_SHARE_IF_LENGTH_UNKNOWN
+        self._length = max(share * self._seconds, min(_SHORTEST_TRIAL, self._seconds / 2))
+        return self._start + self._length
+
+    def fits(self, steps: int, samples: int, length: int | None) -> bool | None:
+        """After each batch of the first epoch, of `length` steps. None while it is too early."""
+        now = time.monotonic()
+        if not self._first_batch:
+            self._first_batch, self._steps, self._samples = now, steps, samples
+        steady = now - self._first_batch
+        if samples == self._samples:
+            return None
+        self.seconds_per_sample = steady / (samples - self._samples)
+        if length is None:
+            return None
+        epoch = self._first_batch - self._start + steady / (steps - self._steps) * length
+        if steady > self._length / 4 and epoch > _FAR_TOO_LONG * self._seconds:
+            return False
+        is_late = now - self._start > 2 * self._length / 3
+        return self._epochs * epoch < 0.9 * self._seconds if is_late else None
