@@ -4,10 +4,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST = "tensorflow==2.16.*" "numpy==1.26.*" "pytest==8.1.*" "pyarrow<22"
 
-.PHONY: demo test lint bench test-oldest test-newest
+QUICK = tests/adapters tests/api tests/checks tests/tracing tests/values tests/test_help.py \
+	tests/recording/test_leaves.py tests/recording/test_stored.py tests/recording/test_structures.py
+
+.PHONY: demo quick test lint bench test-oldest test-newest
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m pytest tests/demo
+
+quick:
+	$(MAKE) test ARGS='$(QUICK)'
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

@@ -44,6 +44,16 @@ def test_it_works_with_no_framework(pipeline_benchmark):
     assert pipeline_benchmark(data).samples == 200
     assert not {FRAMEWORKS} & set(sys.modules)
 """
+USERS_SCRIPT = """
+import pipeline_checks, torch
+
+assert "installed" in pipeline_checks.__file__
+weights = torch.zeros(8, requires_grad=True)
+loader = torch.utils.data.DataLoader(torch.randn(200, 8), batch_size=20, shuffle=True)
+for epoch in range(5):
+    for x in loader:
+        (x @ weights).sum().backward()
+"""
 
 
 def imports(path):
@@ -109,4 +119,8 @@ def test_installed_outside_the_checkout(checkout, origin, tmp_path):
     # Without `site`, the editable install of this checkout is not on the path.
     path = os.pathsep.join([str(tmp_path / "installed"), sysconfig.get_path("purelib")])
     command = sys.executable, "-S", "-m", "pytest", "test_mine.py"
-    assert "2 passed" in run(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path}}
+    assert "2 passed" in run(*command, **options)
+    (tmp_path / "train.py").write_text(USERS_SCRIPT)
+    command = sys.executable, "-S", tmp_path / "installed/bin/pipeline-checks", "train.py"
+    assert "0 findings" in run(*command, **options)

@@ -158,6 +158,10 @@ class Adapter:
         """As `use_twin`, but each batch is only the array of its samples' ids."""
         raise NotImplementedError
 
+    def use_stored_rows(self, scope: Scope) -> Callable[[np.ndarray], Any] | None:
+        """`use_ids_alone`, if a batch can be made from its ids. Returns the function that does."""
+        return None
+
     def use_selection(self, scope: Scope, selection: Selection) -> None:
         """As `use_twin`, but a pass has only these samples."""
         raise NotImplementedError

@@ -212,7 +212,8 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 def combine(leaves: Iterable[np.ndarray]) -> np.ndarray:
     """The fingerprints of samples, from those of their leaves."""
-    total, *others = leaves
+    others = iter(leaves)  # one at a time, since a wide table makes each when it is asked for
+    total = next(others)
     for leaf in others:
         total = scramble(total)
         total += leaf

@@ -124,7 +124,7 @@ def _out_of_time(observed: Observed) -> Results:
     read = count(sum(epoch.samples for epoch in epochs), "sample")
     needs = "more max_seconds= (or, without that, a larger timeout=)"
     if not epochs[0].steps and observed.role != Role.VALIDATION:
-        yield from sampled.no_batch_came(observed)
+        yield sampled.NO_BATCH
         return
     if len(epochs) > 1:
         yield Unchecked("runs-out", f"time ran out in epoch {len(epochs)}.", needs)
@@ -158,11 +158,21 @@ def _labelled(name: str, result: Result) -> Result:
     return Unchecked(result.code, prefix + result.reason, result.needs)
 
 
+def _no_pass(name: str, result: Result) -> Result:
+    """An audit that got no batch must not pass, though the pipeline may only be slow to start."""
+    if result is not sampled.NO_BATCH or name == "validation":
+        return result
+    fix = "look for a wait that nothing ends; if it only starts slowly, raise the budget."
+    return Finding("stalls", sampled.NO_BATCH.reason, fix)
+
+
 def folded(results: Sequence[tuple[str, Result]], ignored: Collection[str]) -> list[Result]:
     """Root causes first, one of each kind. Each result comes with its pipeline's name, if one."""
     # An order that is ignored still explains its consequences: it is meant to be so.
     silent = set(ignored) - set(ORDER)
     causes = [(n, r) for n, r in results if isinstance(r, Finding) and r.code not in silent]
+    if all(cause.is_warning or cause.code in ignored for _, cause in causes):
+        results = [(name, _no_pass(name, result)) for name, result in results]
     kept: dict[tuple[type, str, bool], Result] = {}
     for name, result in results:
         if not any(_explains(c, result, where in (name, "") or not name) for where, c in causes):

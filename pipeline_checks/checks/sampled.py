@@ -12,10 +12,10 @@ from pipeline_checks.checks.identity import traced_ids
 from pipeline_checks.checks.observed import Observed, Result, Results
 from pipeline_checks.checks.tally import distinct, matched
 from pipeline_checks.core.display import count
-from pipeline_checks.core.faults import AUDIT_CODES
 from pipeline_checks.core.findings import Finding, Unchecked
 
 MORE_TIME = "more max_seconds="
+NO_BATCH = Unchecked("stalls", "no batch came in the time that max_seconds allows.", MORE_TIME)
 _REPEATS = ("duplicate-samples", "collapsed-sampler")
 _CLUSTERED = 0.1  # as for the labels within a batch
 _FEWEST_PAIRS = 30
@@ -52,20 +52,10 @@ def unless_all_epochs_were_read(observed: Observed) -> Results:
         )
 
 
-def no_batch_came(observed: Observed) -> Results:
-    """A finding, so that the audit cannot pass; but not beside one that the structure proves."""
-    reason = "no batch came in the time that max_seconds allows."
-    if observed.training and not all(each.is_warning for each in observed.proven(*AUDIT_CODES)):
-        yield Unchecked("stalls", reason, MORE_TIME)
-    else:
-        fix = "look for a wait that nothing ends; if it only starts slowly, raise the budget."
-        yield Finding("stalls", reason, fix)
-
-
 def open_questions(observed: Observed) -> Results:
     """What an audit cannot rule out for the samples that it has not loaded."""
     if not (loaded := observed.recording.epochs[0].samples):
-        yield from no_batch_came(observed)
+        yield NO_BATCH
     for code in ("pipeline-error", "non-finite"):
         yield Unchecked(code, f"only {count(loaded, 'sample')} could be loaded in time.", MORE_TIME)
     yield from unless_all_epochs_were_read(observed)

@@ -19,6 +19,10 @@ class Scope:
     cleanup: contextlib.ExitStack
     twins: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     """The twin of each stage, so that pipelines that share a stage also share its twin."""
+    twins_of_ids: weakref.WeakKeyDictionary[Any, Any] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """The same for the twins that carry nothing but ids."""
     cache_files: dict[str, str] = field(default_factory=dict)
     """The temporary file that stands in for each of the user's cache files."""
     saved: dict[int, Any] = field(default_factory=dict)

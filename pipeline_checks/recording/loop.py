@@ -48,6 +48,7 @@ class EpochLoop:
         self._trial, self._end = trial, self._deadline.end
         self._iterator: Iterator[Any] | None = None
         self._prepared: Adapter | None = None
+        self._batch_of: Callable[[np.ndarray], Any] | None = None
         self._fit: FitSchedule | None = None
         self._epoch = 0
         self._fault: Finding | None = None
@@ -110,7 +111,10 @@ class EpochLoop:
             elif plan.ids_alone:
                 adapter.use_ids_alone(self._scope, plan.keeps_values)
             else:
-                adapter.use_twin(self._scope, plan.keeps_values)
+                if plan.may_use_stored_rows and not self._supply.factory:
+                    self._batch_of = adapter.use_stored_rows(self._scope)
+                if self._batch_of is None:
+                    adapter.use_twin(self._scope, plan.keeps_values)
         except Exception as error:  # a framework's private parts have moved; read the original
             if plan.ids_alone or plan.selection:
                 raise StopReading(None) from None
@@ -172,12 +176,7 @@ class EpochLoop:
             while adapter.native or recorder.steps != limit:
                 if (item := self._guarded(next, iterator, _END, native=adapter.native)) is _END:
                     break
-                if adapter.gives_only_ids:
-                    recorder.add(item.joined, Trace(item.joined), item.sizes.tolist(), owned=True)
-                elif isinstance(item, Bundle):
-                    recorder.add(*adapter.unpack(item.joined), item.sizes.tolist(), owned=True)
-                else:
-                    recorder.add(*adapter.unpack(item), owned=adapter.native)
+                self._record(adapter, item)
                 del item  # free a large batch before the next is waited for
                 if self._progress.due:
                     self._show_progress(limit or adapter.structure.length)
@@ -186,6 +185,17 @@ class EpochLoop:
                 if limit is None or self._plan.enough_seconds:
                     end.look()
         return recorder.steps != limit
+
+    def _record(self, adapter: Adapter, item: Any) -> None:
+        sizes = item.sizes.tolist() if isinstance(item, Bundle) else None
+        if adapter.gives_only_ids:
+            self._recorder.add(item.joined, Trace(item.joined), sizes, owned=True)
+            return
+        batch, trace = adapter.unpack(item if sizes is None else item.joined)
+        if self._batch_of and trace and trace.rows is not None:
+            self._recorder.add_rows(trace.rows, sizes or [len(trace.rows)], self._batch_of)
+        else:
+            self._recorder.add(batch, trace, sizes, owned=adapter.native)
 
     def _after_batches(self, adapter: Adapter, exhausted: bool) -> bool:
         """Close an iterator that has no more use, and tell whether its pass is complete."""

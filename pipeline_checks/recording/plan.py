@@ -81,5 +81,10 @@ class Plan:
             arguments.function("key", self.key, "returns a batch's ids")
 
     @property
+    def may_use_stored_rows(self) -> bool:
+        """Whether NumPy arrays will do in place of the framework's own batches."""
+        return self.detail != "count" and not (self.key or self.visit or self.batched is False)
+
+    @property
     def keeps_values(self) -> bool:
         return self.detail in ("values", "ranges")

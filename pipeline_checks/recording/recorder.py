@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from pipeline_checks.adapters.origin import Origin, Trace
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.recording.data import Column, Epoch, Leaf, Place, Recording, Samples
 from pipeline_checks.recording.information import Information
-from pipeline_checks.recording.layout import Layout, Path, has_samples
+from pipeline_checks.recording.layout import Layout, Path, has_samples, output_leaves
 from pipeline_checks.recording.observers.aliasing import Aliasing
 from pipeline_checks.recording.observers.base import (
     Batch,
@@ -28,7 +29,9 @@ from pipeline_checks.recording.observers.reservoir import Reservoir
 from pipeline_checks.recording.observers.shapes import Shapes
 from pipeline_checks.recording.observers.splits import SplitSummaries
 from pipeline_checks.recording.observers.statistics import Statistics
+from pipeline_checks.recording.observers.table import Table
 from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.replay import replayed
 
 _CHUNK_BYTES = 1 << 19  # a chunk of this size stays in the processor's cache
 _CHUNK_SAMPLES = 8192
@@ -52,6 +55,7 @@ class Recorder:
         self._observers: list[Observer] = []
         self._ids: Ids | None = None
         self._fingerprints: Fingerprints | None = None
+        self._table = Table()
         self._statistics: Statistics | None = None
         self._reservoir: Reservoir | None = None
         self._splits: SplitSummaries | None = None
@@ -59,6 +63,7 @@ class Recorder:
         self._faults: dict[str, Finding] = {}
         self._waiting = _Waiting([])
         self._first_chunk = True
+        self._has_stored_rows = self._knows_every_row = False
 
     @property
     def takes_bundles(self) -> bool:
@@ -103,6 +108,27 @@ class Recorder:
         if self._plan.visit:
             self._plan.visit(raw, at)
 
+    def add_rows(
+        self, rows: np.ndarray, sizes: list[int], batch_of: Callable[[np.ndarray], Any]
+    ) -> None:
+        """Take batches that are stored rows. `batch_of` makes them, if their values are needed."""
+        if not (self._plan.keeps_values or self._plan.needs_content):
+            self.add(rows, Trace(rows), sizes, owned=True)
+        elif self._knows_every_row and self._ids:
+            at = Place(len(self._epochs) + 1, self.steps + 1)
+            self._ids.see_batch(Batch(rows, len(rows), Trace(rows), at))
+            self._sizes.extend(np.array(sizes))
+            self.steps, self.samples = self.steps + len(sizes), self.samples + len(rows)
+        else:
+            row_bytes = bytes_of(list(output_leaves(batch_of(rows[:1])).values()))
+            at_once = max(_CHUNK_BYTES // max(row_bytes * max(sizes), 1), 1)
+            bounds = np.cumsum([0, *sizes])
+            for start in range(0, len(sizes), at_once):
+                some = sizes[start : start + at_once]
+                part = rows[bounds[start] : bounds[start + len(some)]]
+                self.add(batch_of(part), Trace(part), some, owned=True)
+            self._has_stored_rows = True
+
     def _find_time_first_leaves(self, layout: Layout, found: dict[Path, Any], size: int) -> None:
         """A first batch that is as long as it is wide does not show which axis is which."""
         if self.steps and layout.batched:
@@ -126,6 +152,7 @@ class Recorder:
             self._ids,
             aliasing,
             self._fingerprints,
+            self._table,
             self._statistics,
             self._reservoir,
             self._splits,
@@ -159,15 +186,23 @@ class Recorder:
             self._splits = SplitSummaries(leaves) if plan.compares_splits else None
         self._reservoir = Reservoir(*room, expected, epochs=plan.keeps_values)
 
+    def _sort_leaves(self) -> None:
+        """The first chunk shows which leaves are constants, and which are columns of a table."""
+        self._first_chunk, leaves = False, self._shapes.leaves
+        for path in self._waiting.constant_leaves():
+            leaves[path].axis = None
+            self._shapes.faults.pop(path, None)
+            del self._waiting.rows[path]
+        if self._fingerprints and self._plan.keeps_values:
+            columns = self._table.take_over([leaves[path] for path in self._waiting.rows])
+            self._fingerprints.leave_out(columns)
+
     def _hand_over_chunk(self) -> None:
         waiting = self._waiting
         if not waiting.sizes:
             return
-        for path in waiting.constant_leaves() if self._first_chunk else ():
-            self._shapes.leaves[path].axis = None
-            self._shapes.faults.pop(path, None)
-            del waiting.rows[path]
-        self._first_chunk = False
+        if self._first_chunk:
+            self._sort_leaves()
         first = Place(len(self._epochs) + 1, self.steps - len(waiting.sizes) + 1)
         chunk = waiting.take(self.samples, first)
         with np.errstate(all="ignore"):
@@ -180,7 +215,8 @@ class Recorder:
         self._hand_over_chunk()
         if self._fingerprints is None or self._reservoir is None:
             return None
-        columns = self._fingerprints.of(len(self._epochs)).values()
+        columns = [*self._fingerprints.of(len(self._epochs)).values()]
+        columns += [each.hashes for each in self._table.of(len(self._epochs)).values()]
         if not columns:
             return None
         recent = combine(hashes[-_RECENT_SAMPLES:].copy() for hashes in columns)
@@ -196,12 +232,20 @@ class Recorder:
             observer.end_epoch()
         origin = self.origin if self._ids else None
         self._epochs.append(Epoch(self._sizes.array(), {}, None, fresh, complete, origin=origin))
+        if self._has_stored_rows and len(self._epochs) == 1 and self._ids and origin:
+            rows = self._ids.rows.of(0)
+            is_all = rows is not None and np.array_equal(np.sort(rows), origin.expected())  # type: ignore[arg-type]
+            # NaNs are counted over all the epochs, so data that has some is read each time.
+            has_nan = any(leaf.non_finite for leaf in self._shapes.leaves.values())
+            self._knows_every_row = is_all and not has_nan
 
     def _columns(self, number: int) -> dict[Path, Column]:
         hashes = self._fingerprints.of(number) if self._fingerprints else {}
         if self._statistics is None:
             return {path: Column(values) for path, values in hashes.items()}
-        return {p: Column(values, *self._statistics.of(number, p)) for p, values in hashes.items()}
+        columns = {p: Column(each, *self._statistics.of(number, p)) for p, each in hashes.items()}
+        columns |= self._table.of(number)
+        return {path: columns[path] for path in self._shapes.leaves if path in columns}
 
     def _epoch(self, number: int) -> Epoch:
         seen, ids = self._epochs[number], self._ids
@@ -228,8 +272,11 @@ class Recorder:
         faults = [*list(self._shapes.faults.values())[:1], *self._faults.values()]
         faults += [fault for observer in self._observers for fault in observer.findings()]
         origins = [epoch.origin for epoch in self._epochs if epoch.origin]
+        epochs = [self._epoch(number) for number in range(len(self._epochs))]
+        if self._knows_every_row:
+            epochs[1:] = [replayed(epochs[0], later) for later in epochs[1:]]
         return Recording(
-            [self._epoch(number) for number in range(len(self._epochs))],
+            epochs,
             self._shapes.leaves,
             self.structure,
             loop,

@@ -60,8 +60,9 @@ def profile(
             "DataLoader. For Python code, use cProfile."
         )
     make = functools.partial(Runner, pipeline, device=device, batched=False, timeout=timeout)
-    runner, start = make(steps=steps, max_seconds=max_seconds / 4), time.monotonic()
+    runner = make(steps=steps, max_seconds=max_seconds / 4)
     with measuring(runner):
+        start = time.monotonic()  # after any wait for other test processes
         runner.prepare()
     longest = max(_PASS_SHARE * max_seconds, _LEAST_PASS_SECONDS)
     part = max(int(runner.batches * longest / runner.whole.seconds), _FEWEST_BATCHES)

@@ -52,13 +52,13 @@ def assert_not_input_bound(
     if not arguments.positive("max_wait", max_wait) < 1:
         raise ValueError(f"max_wait is {max_wait}; pass a share below 1, such as 0.1.")
     budget = math.inf if max_seconds is None else arguments.positive("max_seconds", max_seconds)
-    end, seconds = time.monotonic() + budget, min(_PASS_SECONDS, budget / (_LEAD + 1))
+    seconds = min(_PASS_SECONDS, budget / (_LEAD + 1))
     runner = Runner(
         pipeline, step=step, steps=steps_per_epoch, steps_name="steps_per_epoch", device=device,
         batched=False, timeout=timeout, max_seconds=2 * seconds,
     )  # fmt: skip
     with measuring(runner):
-        timing = runner.prepare()
+        end, timing = time.monotonic() + budget, runner.prepare()
         shares = [timing.wait_share or 0.0]
         while len(shares) < _MOST_PASSES and time.monotonic() + seconds < end:
             if abs(sum(1 if share > max_wait else -1 for share in shares)) >= _LEAD:

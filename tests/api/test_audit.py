@@ -112,7 +112,7 @@ def test_structure_decides_what_is_too_big_to_read():
     assert found(mixed.cache().batch(32)) == [("frozen-shuffle", "cache()")]
     assert found(lazily().batch(32).shuffle(100)) == [("frozen-batches", "batch(32)")]
     for long in (mixed.batch(32), mixed.filter(lambda x, y: True).batch(32)):
-        report = pc.audit(long, max_seconds=1)
+        report = pc.audit(long, max_seconds=3)
         assert report.findings == []
         assert {"missing-samples", "frozen-shuffle"} <= {each.code for each in report.unchecked}
 

@@ -10,32 +10,26 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
-import xxhash
+from PIL import Image
 
 import pipeline_checks as pc
 
 ROUNDS = range(5, 16)
-SECONDS = 90
+SECONDS = 30
 """After the least rounds, more are taken for so long."""
-# shape, dtype, batch size, and the targets for coverage and for the audit
+COVERAGE, AUDIT = 1.0, 1.5
+# shape, dtype and batch size
 DATA = [
-    ((100_000, 10), "float32", 8, 0.4, 1.5),
-    ((100_000, 10), "float32", 50, 1.0, 1.5),
-    ((60_000, 28, 28), "uint8", 128, 1.1, 1.5),
-    ((1_000, 200, 870), "float32", 10, 1.5, 2.5),
+    ((100_000, 10), "float32", 8),
+    ((100_000, 10), "float32", 50),
+    ((60_000, 28, 28), "uint8", 128),
+    ((1_000, 200, 870), "float32", 10),
 ]
 
 
 def bare(dataset):
     for _ in dataset:
         pass
-
-
-def hashing(dataset):
-    """The least that any check of coverage must do."""
-    for x, _ in dataset:
-        for row in np.asarray(memoryview(x)):
-            xxhash.xxh3_64_intdigest(row)
 
 
 def counter(dataset):
@@ -49,18 +43,44 @@ def tfds_benchmark(dataset):
         tfds.benchmark(dataset)
 
 
-@pytest.mark.parametrize(("shape", "dtype", "size", "coverage", "audit"), DATA)
-def test_cost_of_reading(shape, dtype, size, coverage, audit):
+@pytest.mark.parametrize(("shape", "dtype", "size"), DATA)
+def test_cost_of_reading(shape, dtype, size):
     rng = np.random.default_rng(0)
     arrays = (rng.random(shape, "float32") * 255).astype(dtype), rng.integers(0, 10, shape[0])
     dataset = tf.data.Dataset.from_tensor_slices(arrays).shuffle(shape[0], seed=0).batch(size)
+    measure(f"{shape} {dtype}, batch {size}", dataset, shape[0], tfds=(1, tfds_benchmark))
+
+
+def test_cost_of_reading_jpeg_files(tmp_path):
+    torch = pytest.importorskip("torch")
+    rng, paths = np.random.default_rng(0), [tmp_path / f"{n}.jpg" for n in range(2000)]
+    for path in paths:
+        smooth = Image.fromarray(rng.integers(0, 256, (28, 28, 3), "uint8")).resize((224, 224))
+        smooth.save(path)
+
+    class Photographs(torch.utils.data.Dataset):
+        def __init__(self):
+            self.paths = paths
+
+        def __len__(self):
+            return len(paths)
+
+        def __getitem__(self, index):
+            pixels = torch.from_numpy(np.array(Image.open(paths[index])))
+            return pixels.permute(2, 0, 1).contiguous().float() / 255, index % 10
+
+    loader = torch.utils.data.DataLoader(Photographs(), 32, shuffle=True)
+    measure("DataLoader, JPEG files of 224 x 224", loader, len(paths))
+
+
+def measure(title, dataset, size, **others):
+    rng = np.random.default_rng(0)
     runs = {
         "bare": (1, bare),
-        "coverage": (1, lambda d: pc.assert_epoch_coverage(d, size=shape[0], epochs=1)),
+        "coverage": (1, lambda d: pc.assert_epoch_coverage(d, size=size, epochs=1)),
         "audit": (3, pc.assert_healthy),
-        "xxh3 alone": (1, hashing),
         "Counter": (1, counter),
-        "tfds.benchmark": (1, tfds_benchmark),
+        **others,
     }
     seconds = collections.defaultdict(list)
     end = time.perf_counter() + SECONDS
@@ -74,8 +94,8 @@ def test_cost_of_reading(shape, dtype, size, coverage, audit):
             seconds[name].append((time.perf_counter() - start) / epochs)
     ratios = {n: np.median(np.divide(seconds[n], seconds["bare"])[1:]) for n in list(runs)[1:]}
     print(
-        f"\n{shape} {dtype}, batch {size}: bare {statistics.median(seconds['bare']):.2f} s; "
+        f"\n{title}: bare {statistics.median(seconds['bare']):.2f} s; "
         + ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
     )
-    assert ratios["audit"] <= audit
-    assert ratios["coverage"] <= coverage
+    assert ratios["audit"] <= AUDIT
+    assert ratios["coverage"] <= COVERAGE

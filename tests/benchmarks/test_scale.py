@@ -69,7 +69,7 @@ def test_time_grows_with_the_samples():
 
     ratio = np.median([seconds(10_000_000) / seconds(1_000_000) for _ in range(5)])
     print(f"\n10 million samples over 1 million: {ratio:.1f} times as long")
-    assert ratio <= 14
+    assert ratio <= 12
 
 
 def test_an_audit_on_a_budget():
@@ -91,3 +91,42 @@ def test_an_audit_on_a_budget():
         found = [finding.code for finding in pc.audit(**arguments, max_seconds=10).findings]
         print(f"\n100 million samples: {found} after {time.perf_counter() - start:.1f} s")
         assert found == [code] * bool(code)
+
+
+def table(columns, rows):
+    values = np.random.default_rng(0).normal(size=(columns, rows)).astype("float32")
+    source = {f"column {number}": column for number, column in enumerate(values)}
+
+    def epoch(number):
+        for batch in np.split(np.random.default_rng(number).permutation(rows), rows // 250):
+            yield {name: column[batch] for name, column in source.items()}
+
+    return epoch, source
+
+
+def ranks(count):
+    x = np.random.default_rng(0).normal(size=(2000 * count, 8))
+    return [np.split(part, 20) for part in np.split(x, count)]
+
+
+GROWING = {
+    "columns": lambda n: {"pipeline": table(100 * n, 2000)[0]},
+    "columns, with source=": lambda n: dict(zip(("pipeline", "source"), table(100 * n, 2000))),
+    "rows": lambda n: dict(zip(("pipeline", "source"), table(20, 20_000 * n))),
+    "epochs": lambda n: {"pipeline": table(20, 5000)[0], "epochs": 5 * n},
+    "shards": lambda n: {"shards": ranks(8 * n), "role": "eval", "size": 16_000 * n},
+}
+
+
+@pytest.mark.parametrize("what", GROWING)
+def test_ten_times_the_job_takes_ten_times_as_long(what):
+    def seconds(arguments):
+        start = time.process_time()
+        assert not pc.audit(**arguments).findings
+        return time.process_time() - start
+
+    small, large = GROWING[what](1), GROWING[what](10)
+    seconds(small)
+    ratio = np.median([seconds(large) / seconds(small) for _ in range(3)])
+    print(f"\nten times the {what}: {ratio:.1f} times as long")
+    assert ratio <= 12

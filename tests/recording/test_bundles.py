@@ -51,6 +51,7 @@ def seen(recording):
 def test_both_paths_record_the_same(build, steps, monkeypatch):
     drain, bundles = reading.Bundler.drain, []
     monkeypatch.setattr(reading.Bundler, "drain", lambda self: bundles.append(1) or drain(self))
+    monkeypatch.setattr("pipeline_checks.adapters.tensorflow._FEWEST_TO_BUNDLE", 0)
     quick = record(build(), epochs=2, steps_per_epoch=steps)
     assert bundles
     bundles.clear()

@@ -19,6 +19,9 @@ import torch
 from torch.utils import data
 
 import pipeline_checks as pc
+from pipeline_checks.adapters import adapter_for
+from pipeline_checks.recording import ending
+from pipeline_checks.recording.data import Place
 from tests.support import failure
 
 X = np.random.default_rng(0).random((40, 3), np.float32)
@@ -212,6 +215,20 @@ def test_a_killed_worker(leaves_nothing):
     finding = caught.value.findings[0]
     # PyTorch asks for step 3 just before it returns step 2, and the death interrupts either.
     assert (finding.epoch, finding.step) in [(1, 2), (1, 3)]
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError, EOFError])
+def test_a_dead_worker_is_named_whichever_error_comes_first(error):
+    """Its connection may break before PyTorch has heard of its death."""
+    data = pytest.importorskip("torch").utils.data
+    adapter = adapter_for(data.DataLoader(range(4), num_workers=1))
+    worker = multiprocessing.get_context("fork").Process(target=os._exit, args=(9,))
+    worker.start()
+    worker.join()
+    fault = ending.raised(error(), Place(1, 1))
+    assert not adapter.explain(fault).cause
+    adapter._workers = [worker]
+    assert adapter.explain(fault).cause == "DataLoader worker 0 exited with 9."
 
 
 def test_a_worker_that_is_killed_while_the_check_is_busy_with_a_batch(leaves_nothing):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,18 @@ from pipeline_checks.adapters.tensorflow.errors import with_sample_name, without
 from pipeline_checks.adapters.tensorflow.probe import DatasetProbe
 from pipeline_checks.adapters.tensorflow.reading import Bundler, TensorFlowFeed
 from pipeline_checks.adapters.tensorflow.recipe import Recipe
-from pipeline_checks.adapters.tensorflow.shortcuts import IdsBuilder, SampleBuilder
+from pipeline_checks.adapters.tensorflow.shortcuts import (
+    IdsBuilder,
+    SampleBuilder,
+    batches_from_store,
+)
 from pipeline_checks.adapters.tensorflow.stages import Chain
 from pipeline_checks.adapters.tensorflow.tags import Twin
 from pipeline_checks.adapters.tensorflow.twin import Builder
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
+
+_FEWEST_TO_BUNDLE = 300  # batches; reading fewer one by one is quicker than tracing the bundler
 
 
 @functools.cache
@@ -132,6 +139,14 @@ class DatasetAdapter(Adapter):
     def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:
         self._use(IdsBuilder(self._chain, scope, with_contents))
 
+    def use_stored_rows(self, scope: Scope) -> Callable[[np.ndarray], Any] | None:
+        if not self.structure.unchanged:
+            return None
+        ids = IdsBuilder(self._chain, scope, False, shared=True).twin_of(self.pipeline)
+        if batch_of := batches_from_store(ids, self._chain, self.pipeline.element_spec):
+            self._twin, self.origin = ids, ids.origin
+        return batch_of
+
     def use_selection(self, scope: Scope, selection: Selection) -> None:
         self._use(SampleBuilder(self._chain, scope, True, selection.ids))
 
@@ -175,7 +190,8 @@ class DatasetAdapter(Adapter):
         return with_sample_name(fault, self._chain, self.origin) if self.origin else fault
 
     def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
-        return TensorFlowFeed(iterator, limit, (lambda: self._bundler) if bundle else None)
+        pays = bundle and (self.structure.length or math.inf) > _FEWEST_TO_BUNDLE
+        return TensorFlowFeed(iterator, limit, (lambda: self._bundler) if pays else None)
 
     def close(self, iterator: Iterator[Any]) -> None:
         private.release(iterator)

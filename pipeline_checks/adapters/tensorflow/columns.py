@@ -22,7 +22,7 @@ def columns_of(arrays: Any) -> dict[str, Column]:
 def _column(leaf: Any) -> Column:
     if leaf.dtype in (tf.string, tf.bfloat16):
         return lambda rows: tf.gather(leaf, rows).numpy()
-    return lambda rows: np.asarray(memoryview(leaf))[rows]
+    return lambda rows: np.asarray(memoryview(leaf)).take(rows, axis=0)
 
 
 def range_column(dataset: Any) -> Column:

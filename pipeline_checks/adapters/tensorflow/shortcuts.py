@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ _BLIND_TO_VALUES = (
     *("Shuffle", "Cache", "Repeat", "Take", "Skip", "Shard"),
     *("AssertCardinality", "Concatenate", "DirectedInterleave"),
 )
+_NUMPY_TYPES = {
+    *(tf.bool, tf.float16, tf.float32, tf.float64),
+    *(tf.uint8, tf.uint16, tf.uint32, tf.int8, tf.int16, tf.int32, tf.int64),
+}
 _CUTS = ("take", "skip", "shard")
 _CHOOSING_OPS = ("Where", "Unique", "DynamicPartition", "PyFunc", "EagerPyFunc")
 
@@ -42,14 +47,26 @@ class _Variant(Builder):
 class IdsBuilder(_Variant):
     """Each element is `(tags, ())`. A stage that looks at values is run, with all before it."""
 
-    def __init__(self, chain: Chain, scope: Scope, with_contents: bool) -> None:
+    def __init__(
+        self, chain: Chain, scope: Scope, with_contents: bool, shared: bool = False
+    ) -> None:
         super().__init__(chain, scope, with_contents)
+        self._twins = scope.twins_of_ids if shared else self._twins
         self._skipped: dict[Node, None] = {}
+        self._runs_functions = False
+
+    def twin_of(self, dataset: Any) -> Twin:
+        """Autotuning times every element, which costs several times as much as an id does."""
+        twin, options = super().twin_of(dataset), tf.data.Options()
+        options.autotune.enabled = self._runs_functions
+        return twin.then(twin.dataset.with_options(options))
 
     def build(self, dataset: Any) -> Twin:
         if dataset not in self._twins:
             full = self._full.build(dataset)
-            self._twins[dataset] = self._without_values(dataset, full) or _stripped(full)
+            twin = self._without_values(dataset, full)
+            self._runs_functions |= twin is None and not _lists_its_rows(full)
+            self._twins[dataset] = twin or _stripped(full)
         return self._twins[dataset]
 
     def _without_values(self, dataset: Any, full: Twin) -> Twin | None:
@@ -109,6 +126,21 @@ def _stripped(full: Twin) -> Twin:
     # The same numbers under another structure, which costs nothing for each element.
     numbers = tf.data.experimental.to_variant(Dataset.range(full.origin.stores[0].size))
     return full.then(tf.data.experimental.from_variant(numbers, ({ROW: full.tags[ROW]}, ())))
+
+
+def batches_from_store(ids: Twin, chain: Chain, spec: Any) -> Callable[[np.ndarray], Any] | None:
+    """For a pipeline that only reorders and batches arrays: from ids to the batch that they make.
+
+    NumPy takes a batch of rows several times quicker than tf.data slices and stacks them.
+    """
+    leaves, on_disk = tf.nest.flatten(spec), any(node.settings["filename"] for node in chain.nodes)
+    is_plain = chain.kinds[0] == "from_tensor_slices" and chain.kinds.count("batch") == 1
+    if not is_plain or on_disk or chain.find(*stages.DEVICE) or ids.origin is None:
+        return None
+    columns = list(ids.origin.stores[0].columns.values())
+    if len(columns) != len(leaves) or any(leaf.dtype not in _NUMPY_TYPES for leaf in leaves):
+        return None
+    return lambda rows: tf.nest.pack_sequence_as(spec, [column(rows) for column in columns])
 
 
 class SampleBuilder(_Variant):

@@ -68,6 +68,7 @@ class DataLoaderAdapter(Adapter):
     def __init__(self, pipeline: Any) -> None:
         super().__init__(pipeline)
         self._twin: Twin | None = None
+        self._workers: list[Any] = []
         self._workers_are_ours = getattr(pipeline, "_iterator", None) is None
         self._iterable = isinstance(pipeline.dataset, data.IterableDataset)
         batches = pipeline.batch_sampler
@@ -108,10 +109,9 @@ class DataLoaderAdapter(Adapter):
         self._twin = SampleTwin(self.pipeline, selection, endless=self.structure.finite is False)
 
     def open(self) -> Iterator[Any]:
-        if self._twin is None:
-            return iter(self.pipeline)
-        iterator = self._twin.open()
-        self.origin = self._twin.origin
+        iterator = self._twin.open() if self._twin else iter(self.pipeline)
+        self.origin = self._twin.origin if self._twin else None
+        self._workers = getattr(iterator, "_workers", [])
         return iterator
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
@@ -144,6 +144,10 @@ class DataLoaderAdapter(Adapter):
         return LoaderProbe(self.pipeline)
 
     def explain(self, fault: Finding) -> Finding:
+        if fault.code == "pipeline-error":
+            self.finish()  # waits for persistent workers too, so that each has its exit code
+            if found := diagnosis.dead_worker(fault, self._workers):
+                return found
         return self._twin.explain(fault) if self._twin else fault
 
     def set_epoch(self, epoch: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +13,7 @@ from torch.utils import data
 from pipeline_checks.adapters.base import Suspect
 from pipeline_checks.adapters.state import generators_in
 from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding
 
 DATASET, SAMPLER, LOADER = range(3)
 """The indices of a DataLoader's stages."""
@@ -132,3 +135,19 @@ def _workers(loader: Any, sampler: Any) -> Iterator[Suspect]:
         from pipeline_checks.adapters.huggingface import dataset_suspects
 
         yield from dataset_suspects(loader.dataset, DATASET)
+
+
+def dead_worker(fault: Finding, workers: list[Any]) -> Finding | None:
+    """The error that reaches the loop may only be that of a connection which the worker held."""
+    for number, worker in enumerate(workers):
+        code = worker.exitcode
+        if code not in (None, 0, -signal.SIGTERM):  # the loader itself ends workers with SIGTERM
+            how = (
+                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+            )
+            fix = (
+                "the system kills a process when memory or /dev/shm runs out, so try fewer workers "
+                "or a smaller prefetch_factor; with num_workers=0, a crash shows where it is."
+            )
+            return dataclasses.replace(fault, cause=f"DataLoader worker {number} {how}.", fix=fix)
+    return None

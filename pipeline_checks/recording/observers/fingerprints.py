@@ -86,10 +86,14 @@ class Fingerprints(Observer):
         for each in self._leaves.values():
             each.plain.append(Buffer(np.uint64))
 
+    def leave_out(self, paths: list[Path]) -> None:
+        for path in paths:
+            del self._leaves[path]
+
     def see_chunk(self, chunk: Chunk) -> None:
         if self._left is None:
             self._left = any(map(padding.pads_on_the_left, chunk.rows.values()))
-        self._leaves = {path: self._leaves[path] for path in chunk.rows}
+        self._leaves = {path: each for path, each in self._leaves.items() if path in chunk.rows}
         if self._folded is not None:
             hashes = (
                 np.concatenate([self._leaves[path].hash(rows) for rows in chunk.rows[path]])

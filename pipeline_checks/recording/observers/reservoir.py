@@ -89,12 +89,14 @@ class Reservoir(Observer):
         if max(len(self._positions) / self._capacity, self._bytes / self._most_bytes) > _SLACK:
             self._thin()
 
-    def _take(self, kept: list[Rows], pieces: list[Rows], chosen: np.ndarray) -> None:
+    def _take(
+        self, kept: list[Rows], pieces: list[Rows], chosen: np.ndarray, is_ours: bool = False
+    ) -> None:
         start = 0
         for rows in pieces:
             inside = chosen[chosen.searchsorted(start) : chosen.searchsorted(start + len(rows))]
             if len(inside):
-                part = take(rows, inside - start)
+                part = rows if is_ours and len(inside) == len(rows) else take(rows, inside - start)
                 kept.append(part if isinstance(part, np.ndarray) else list(map(_own_copy, part)))
                 self._bytes += bytes_of(kept[-1])
             start += len(rows)
@@ -109,7 +111,7 @@ class Reservoir(Observer):
         self._bytes = 0
         for path, pieces in self._values.items():
             self._values[path] = []
-            self._take(self._values[path], pieces, chosen)
+            self._take(self._values[path], pieces, chosen, is_ours=True)
         self._priorities, self._positions = self._priorities[chosen], self._positions[chosen]
         self._threshold = min(self._threshold, self._priorities.max())
 
