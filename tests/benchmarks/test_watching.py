@@ -1,0 +1,55 @@
+"""What `pc.watch()` adds to a training step of 10 ms: medians of ratios in alternating pairs."""
+
+import contextlib
+import time
+
+import numpy as np
+import pytest
+
+import pipeline_checks as pc
+
+STEP_SECONDS, BATCH, STEPS, PAIRS = 0.01, 32, 100, 7
+SHAPES = {"rows of 100 numbers": (100,), "pictures of 32 x 32": (3, 32, 32)}
+
+
+def step():
+    """It keeps the processor busy, so that no work of the watcher can hide in it."""
+    end = time.perf_counter() + STEP_SECONDS
+    while time.perf_counter() < end:
+        pass
+
+
+def of_torch(x, y):
+    import torch
+
+    dataset = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
+    return torch.utils.data.DataLoader(dataset, BATCH, shuffle=True)
+
+
+def of_tensorflow(x, y):
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(BATCH)
+
+
+@pytest.mark.parametrize("data", SHAPES)
+@pytest.mark.parametrize("make", [of_torch, of_tensorflow])
+def test_watching_adds_at_most_5_percent(make, data):
+    rng = np.random.default_rng(0)
+    size = BATCH * STEPS
+    train_loader = make(rng.random((size, *SHAPES[data]), "float32"), rng.integers(0, 10, size))
+
+    def seconds(block):
+        with block() as watching:
+            start = time.perf_counter()
+            for _ in range(2):
+                for _batch in train_loader:
+                    step()
+            took = time.perf_counter() - start
+        assert watching is None or "the loop read train_loader" in str(watching.report)
+        return took
+
+    seconds(pc.watch)
+    ratio = np.median([seconds(pc.watch) / seconds(contextlib.nullcontext) for _ in range(PAIRS)])
+    print(f"\n{make.__name__}, {data}: {ratio:.3f}")
+    assert ratio <= 1.05
