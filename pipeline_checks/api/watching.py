@@ -10,6 +10,7 @@ from typing import Any, Self
 from pipeline_checks.adapters.training import Training
 from pipeline_checks.api.audit_steps import accepted_codes
 from pipeline_checks.api.auditing import audit_training
+from pipeline_checks.checks.sampled import MORE_TIME
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import Finding, Unchecked, public
 from pipeline_checks.recording import Recording
@@ -44,13 +45,14 @@ def report_of(each: Seen, ignore: Collection[str], seconds: float, **more: Any) 
         report.warnings.append(dataclasses.replace(shared, cause=cause, is_warning=True))
     questions = [*report.unchecked, *_left_by_short_passes(each.training, report, ignore)]
     read = [f"the loop read {each.description}."] if each.description else []
-    return dataclasses.replace(
-        report,
-        unchecked=[
-            Unchecked(q.code, q.reason, q.needs and f"{q.needs} to pc.audit") for q in questions
-        ],
-        notes=[*read, *report.notes],
-    )
+    unchecked = [Unchecked(q.code, q.reason, _where_to_pass(q.needs)) for q in questions]
+    return dataclasses.replace(report, unchecked=unchecked, notes=[*read, *report.notes])
+
+
+def _where_to_pass(needs: str) -> str:
+    if needs.startswith(MORE_TIME):
+        return f"{MORE_TIME} (--max-seconds for the command)"
+    return needs and f"{needs} to pc.audit"
 
 
 def _is_all_shared(finding: Finding) -> bool:

@@ -50,7 +50,8 @@ def stable_order(observed: Observed) -> Results:
     recording = observed.recording
     epochs = recording.epochs[: -1 if recording.cut else None]
     if len(epochs) < 2:
-        yield Unchecked("unstable-eval", "no two whole passes were read.", "more epochs=")
+        needs = "more max_seconds=" if recording.cut else "more epochs="
+        yield Unchecked("unstable-eval", "no two whole passes were read.", needs)
         return
     needs_order = observed.role != Role.VALIDATION
     for number, epoch in enumerate(epochs[1:], 2):

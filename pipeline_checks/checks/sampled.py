@@ -58,6 +58,10 @@ def open_questions(observed: Observed) -> Results:
         yield NO_BATCH
     for code in ("pipeline-error", "non-finite"):
         yield Unchecked(code, f"only {count(loaded, 'sample')} could be loaded in time.", MORE_TIME)
+    if observed.recording.cut and observed.training:
+        yield Unchecked(
+            "frozen-augmentation", "time ran out before the samples came again.", MORE_TIME
+        )
     yield from unless_all_epochs_were_read(observed)
 
 

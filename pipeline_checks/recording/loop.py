@@ -29,6 +29,7 @@ from pipeline_checks.recording.supply import Supply
 
 _END = object()
 _BATCHES_OF_IDS = 256
+_TRIES_TO_EXPLAIN = 3  # PyTorch raises a dead worker's error whenever the signal arrives
 
 
 class EpochLoop:
@@ -238,10 +239,12 @@ class EpochLoop:
 
     def _explained(self, fault: Finding) -> Finding:
         """With what only the framework can tell. Finding that out may run the user's code."""
-        if (adapter := self._supply.adapter) is not None:
-            with contextlib.suppress(Exception, Stalled):
-                self._close()
-                return self._deadline.call(adapter.explain, fault)
+        adapter = self._supply.adapter
+        with contextlib.suppress(Stalled):
+            for _ in range(_TRIES_TO_EXPLAIN):
+                with contextlib.suppress(Exception):
+                    self._close()
+                    return self._deadline.call(adapter.explain, fault) if adapter else fault
         return fault
 
     def recording(self) -> Recording:
