@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 OLDEST = "tensorflow==2.16.*" "numpy==1.26.*" "pytest==8.1.*" "pyarrow<22"
 
 QUICK = tests/adapters tests/api tests/checks tests/tracing tests/values tests/test_help.py \
@@ -35,5 +36,5 @@ test-newest:
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(INSTALL) --quiet --editable ".[$*]" $(PINS)
 	touch $@

@@ -78,7 +78,7 @@ class _Readings:
 
     def _values(self, ids: Recording) -> tuple[Recording, bool]:
         """A reading of some samples, and whether they were chosen at random."""
-        count = _affordable(self._rest(_SHARE_FOR_VALUES), self._trial.seconds_per_sample)
+        count = _affordable(self._rest(_SHARE_FOR_VALUES), self._trial.pace.seconds_per_sample)
         if count < ids.epochs[0].samples:
             sample = _sample(self._pipeline, self._rest(), ids, _selection(ids, count))
             if sample.epochs[0].samples or sample.fault:

@@ -36,39 +36,57 @@ class Budget:
         return self.left() + _LEAST_GRACE
 
 
+class Pace:
+    """How fast the first epoch goes, once its first batch has come."""
+
+    def __init__(self) -> None:
+        self.start, self._first_batch = time.monotonic(), 0.0
+        self._steps = self._samples = 0
+        self._steady = self._seconds_per_step = 0.0
+        self.seconds_per_sample: float | None = None
+
+    def note(self, steps: int, samples: int) -> None:
+        """After each batch, with the counts so far."""
+        now = time.monotonic()
+        if not self._first_batch:
+            self._first_batch, self._steps, self._samples = now, steps, samples
+        if samples > self._samples:
+            self._steady = now - self._first_batch
+            self._seconds_per_step = self._steady / (steps - self._steps)
+            self.seconds_per_sample = self._steady / (samples - self._samples)
+
+    def seconds_for(self, steps: int) -> float:
+        return self._first_batch - self.start + self._seconds_per_step * steps
+
+    def is_far_too_slow(self, steps: int, seconds: float, watched_for: float) -> bool:
+        return self._steady > watched_for and self.seconds_for(steps) > _FAR_TOO_LONG * seconds
+
+
 class Trial:
     """The start of a full reading, which shows whether all of it will fit into `seconds`."""
 
     def __init__(self, seconds: float, epochs: int) -> None:
         self._seconds, self._epochs = seconds, epochs
-        self._start, self._first_batch = time.monotonic(), 0.0
         self._length = 0.0
-        self._steps = self._samples = 0
+        self.pace = Pace()
         self.left_out: LeftOut | None = None
         """Set while the trial lasts, and after one that has failed."""
-        self.seconds_per_sample: float | None = None
 
     def begin(self, left_out: LeftOut, knows_length: bool, cached: bool) -> float:
         """Returns the time at which the trial ends."""
-        self.left_out, self._start = left_out, time.monotonic()
+        self.left_out, self.pace = left_out, Pace()
         self._epochs = 1 if cached else min(self._epochs, 2)
         share = _TRIAL_SHARE if knows_length else _TRIAL_SHARE_IF_LENGTH_UNKNOWN
         self._length = max(share * self._seconds, min(_SHORTEST_TRIAL, self._seconds / 2))
-        return self._start + self._length
+        return self.pace.start + self._length
 
     def fits(self, steps: int, samples: int, length: int | None) -> bool | None:
         """After each batch of the first epoch, of `length` steps. None while it is too early."""
-        now = time.monotonic()
-        if not self._first_batch:
-            self._first_batch, self._steps, self._samples = now, steps, samples
-        steady = now - self._first_batch
-        if samples == self._samples:
+        pace = self.pace
+        pace.note(steps, samples)
+        if length is None or pace.seconds_per_sample is None:
             return None
-        self.seconds_per_sample = steady / (samples - self._samples)
-        if length is None:
-            return None
-        epoch = self._first_batch - self._start + steady / (steps - self._steps) * length
-        if steady > self._length / 4 and epoch > _FAR_TOO_LONG * self._seconds:
+        if pace.is_far_too_slow(length, self._seconds, watched_for=self._length / 4):
             return False
-        is_late = now - self._start > 2 * self._length / 3
-        return self._epochs * epoch < 0.9 * self._seconds if is_late else None
+        is_late = time.monotonic() - pace.start > 2 * self._length / 3
+        return self._epochs * pace.seconds_for(length) < 0.9 * self._seconds if is_late else None

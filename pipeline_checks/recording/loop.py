@@ -17,7 +17,7 @@ from pipeline_checks.core import scope
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.recording import ending
-from pipeline_checks.recording.budget import Trial
+from pipeline_checks.recording.budget import Pace, Trial
 from pipeline_checks.recording.data import Place, Recording
 from pipeline_checks.recording.deadline import Deadline, Stalled, closing
 from pipeline_checks.recording.ending import EndFinder, StopReading
@@ -46,7 +46,7 @@ class EpochLoop:
             self._loop = "restart"
         self._recorder = Recorder(plan)
         self._deadline, self._progress = Deadline(plan.timeout, plan.seconds), Progress()
-        self._trial, self._end = trial, self._deadline.end
+        self._trial, self._end, self._pace = trial, self._deadline.end, Pace()
         self._iterator: Iterator[Any] | None = None
         self._prepared: Adapter | None = None
         self._batch_of: Callable[[np.ndarray], Any] | None = None
@@ -138,8 +138,16 @@ class EpochLoop:
         if self._trial:
             self._trial.left_out = None
 
-    def _judge_trial(self, trial: Trial, length: int | None) -> None:
-        fits = trial.fits(self._recorder.steps, self._recorder.samples, length)
+    def _judge_pace(self, length: int | None) -> None:
+        """Stop a reading that will not fit, so that its time goes to another kind of reading."""
+        steps, samples, seconds = self._recorder.steps, self._recorder.samples, self._plan.seconds
+        fits = None
+        if self._trial and self._trial.left_out:
+            fits = self._trial.fits(steps, samples, length)
+        elif self._plan.ids_alone and self._epoch == 1 and length and seconds:
+            self._pace.note(steps, samples)
+            if self._pace.is_far_too_slow(length, seconds, watched_for=seconds / 10):
+                fits = False
         if fits is False:
             raise StopReading(None)
         if fits:
@@ -181,8 +189,8 @@ class EpochLoop:
                 del item  # free a large batch before the next is waited for
                 if self._progress.due:
                     self._show_progress(limit or adapter.structure.length)
-                if self._trial and self._trial.left_out:
-                    self._judge_trial(self._trial, limit or adapter.structure.length)
+                if self._trial or self._plan.ids_alone:
+                    self._judge_pace(limit or adapter.structure.length)
                 if limit is None or self._plan.enough_seconds:
                     end.look()
         return recorder.steps != limit

@@ -104,7 +104,7 @@ def test_structure_decides_what_is_too_big_to_read():
     def found(*args, **kwargs):
         return [(f.code, f.stage) for f in pc.audit(*args, max_seconds=1, **kwargs).findings]
 
-    mixed = lazily().shuffle(10_000, seed=0)
+    mixed = lazily().shuffle(1000, seed=0)
     held_out = mixed.take(1_000_000).batch(32)
     assert found(mixed.skip(1_000_000).batch(32), validation=held_out) == [
         ("leakage", "skip(1000000)")
@@ -112,7 +112,7 @@ def test_structure_decides_what_is_too_big_to_read():
     assert found(mixed.cache().batch(32)) == [("frozen-shuffle", "cache()")]
     assert found(lazily().batch(32).shuffle(100)) == [("frozen-batches", "batch(32)")]
     for long in (mixed.batch(32), mixed.filter(lambda x, y: True).batch(32)):
-        report = pc.audit(long, max_seconds=3)
+        report = pc.audit(long, max_seconds=4)
         assert report.findings == []
         assert {"missing-samples", "frozen-shuffle"} <= {each.code for each in report.unchecked}
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
+from pipeline_checks.recording import budget, record
 from tests.budget.slow import (
     HELD_OUT,
     LEAKED,
@@ -44,7 +45,7 @@ def train():
 def test_a_healthy_pipeline_is_decided_and_the_report_says_how():
     report = audit(train(), validation=rows(HELD_OUT).map(decode).batch(32))
     assert (found(report), open_questions(report)) == ([], set())
-    assert "ids of all 48,000 samples were read for 3 epochs" in report.notes[0]
+    assert "ids of all 9,600 samples were read for 3 epochs" in report.notes[0]
     assert "without running map(decode) and map(jitter)" in report.notes[0]
     assert "a random sample of 256" in report.notes[0]
     assert "non-finite" in {each.code for each in report.unchecked}
@@ -74,7 +75,7 @@ HEALTHY = {
         "size": SIZE - SIZE // 50,
     },
     "a shuffle of decoded samples": lambda: {
-        "pipeline": shuffled().map(decode).shuffle(5000).batch(32).map(jitter)
+        "pipeline": shuffled().map(decode).shuffle(2000).batch(32).map(jitter)
     },
     "evaluation": lambda: {"pipeline": rows().skip(100).map(decode).batch(32), "role": "eval"},
     "ranks": lambda: {
@@ -93,7 +94,7 @@ def test_healthy(name):
 
 BROKEN = {
     "frozen-shuffle": lambda: {"pipeline": shuffled().cache().map(decode).batch(32)},
-    "weak-shuffle": lambda: {"pipeline": rows().shuffle(1000).map(decode).batch(32)},
+    "weak-shuffle": lambda: {"pipeline": rows().shuffle(200).map(decode).batch(32)},
     "missing-samples": lambda: {
         "pipeline": shuffled(rows().filter(lambda row, _: row % 50 > 0)).map(decode).batch(32),
         "size": SIZE,
@@ -117,7 +118,7 @@ def test_broken(code):
 
 def test_three_leaked_indices_are_found_behind_augmentation():
     (finding,) = audit(train(), validation=rows(LEAKED).map(decode).batch(32)).findings
-    assert finding.message.startswith("3 of the 12,003 source rows of the validation data")
+    assert finding.message.startswith("3 of the 2,403 source rows of the validation data")
 
 
 def test_splits_that_each_count_from_zero_are_not_said_to_leak():
@@ -143,7 +144,7 @@ def test_records_are_compared_before_they_are_parsed(tmp_path):
     data = records("train", ROWS).shuffle(SIZE).map(parse).map(jitter).batch(32)
     report = audit(data, validation=records("validation", LEAKED).map(parse).batch(32))
     assert found(report) == ["leakage"]
-    assert report.findings[0].message.startswith("3 of the 12,003")
+    assert report.findings[0].message.startswith("3 of the 2,403")
     assert "random sample" in report.notes[0]
 
 
@@ -165,7 +166,7 @@ def test_a_function_of_batches_that_could_drop_samples_leaves_coverage_open():
 def test_single_assertions():
     pc.assert_epoch_coverage(train(), max_seconds=SECONDS)
     pc.assert_batch_count(train(), SIZE // 32, max_seconds=SECONDS)
-    with pytest.raises(pc.PipelineAssertionError, match="48,000 of the 48,001"):
+    with pytest.raises(pc.PipelineAssertionError, match="9,600 of the 9,601"):
         pc.assert_epoch_coverage(train(), size=SIZE + 1, max_seconds=SECONDS)
     with pytest.raises(pc.PipelineAssertionError, match="in a random sample.* outside 0 to 1"):
         pc.assert_batch_spec(train(), (pc.Spec(range=(0, 1)), None), max_seconds=SECONDS)
@@ -178,3 +179,15 @@ def test_the_pipeline_is_left_as_it_was():
     checked = train()
     audit(checked)
     assert np.array_equal(first_rows(checked), first_rows(train()))
+
+
+def test_ids_that_are_far_from_fitting_are_given_up_early(monkeypatch):
+    verdicts, is_far_too_slow = [], budget.Pace.is_far_too_slow
+
+    def at_once(pace, steps, seconds, watched_for):
+        verdicts.append(is_far_too_slow(pace, steps, seconds, 0))
+        return verdicts[-1]
+
+    monkeypatch.setattr(budget.Pace, "is_far_too_slow", at_once)
+    ids = record(Dataset.range(10**11).map(tf.abs).batch(32), ids_alone=True, seconds=SECONDS)
+    assert ids.cut and verdicts == [False, True]

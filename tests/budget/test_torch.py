@@ -67,12 +67,12 @@ def ranks(*numbers, set_epoch=True):
 
 class Folded(Rows):
     def __getitem__(self, index):
-        return super().__getitem__(index % 500 * 96)
+        return super().__getitem__(index % 100 * 96)
 
 
 class Corrupt(Rows):
     def __getitem__(self, index):
-        if index > 40_000:
+        if index > 8_000:
             raise OSError("truncated")
         return super().__getitem__(index)
 
@@ -84,7 +84,7 @@ CASES = {
         lambda: {"pipeline": loader(sampler=data.WeightedRandomSampler(WEIGHTS, SIZE))},
         [],
     ),
-    "a subset": (lambda: {"pipeline": loader(data.Subset(Rows(), ROWS[::-1][:40_000]))}, []),
+    "a subset": (lambda: {"pipeline": loader(data.Subset(Rows(), ROWS[::-1][:8_000]))}, []),
     "no set_epoch": (lambda: ranks(0, 1, set_epoch=False), ["frozen-shuffle"]),
     "one rank twice": (lambda: ranks(0, 0), ["shard-overlap"]),
     "no shuffle": (lambda: {"pipeline": loader(shuffle=False)}, ["unshuffled"]),
@@ -118,7 +118,7 @@ def test_three_leaked_samples_are_found():
         (data.Subset(whole, ROWS), data.Subset(whole, LEAKED)),
     ):
         report = audit(loader(train), validation=held_out(validation))
-        assert report.findings[0].message.startswith("3 of the 12,003 source rows")
+        assert report.findings[0].message.startswith("3 of the 2,403 source rows")
 
 
 class Files(Rows):
@@ -135,14 +135,14 @@ class Files(Rows):
 
 def test_a_file_copied_into_another_folder_is_found_by_its_name(tmp_path, monkeypatch):
     monkeypatch.setattr(references, "_MOST_FILES", 100)
-    for folder, rows in (("train", range(9000)), ("validation", range(9000, 9040))):
+    for folder, rows in (("train", range(2000)), ("validation", range(2000, 2040))):
         (tmp_path / folder).mkdir()
         for number, row in enumerate(rows):  # each folder numbers its files from 0
             (tmp_path / folder / f"{number}.txt").write_text(f"{row:040}")
 
     def report():
         train, validation = (Files(sorted(each.iterdir())) for each in sorted(tmp_path.iterdir()))
-        return pc.audit(loader(train), validation=held_out(validation), max_seconds=20)
+        return audit(loader(train), validation=held_out(validation))
 
     healthy = report()
     assert (found(healthy), open_questions(healthy)) == ([], set())
@@ -153,7 +153,7 @@ def test_a_file_copied_into_another_folder_is_found_by_its_name(tmp_path, monkey
 def test_ids_are_not_trusted_if_the_dataset_ignores_them():
     class Drawn(Rows):
         def __getitem__(self, _):
-            return super().__getitem__(int(torch.randint(100, ())) * 480)
+            return super().__getitem__(int(torch.randint(100, ())) * 96)
 
     report = audit(loader(Drawn(), shuffle=False))
     assert "unshuffled" not in [finding.code for finding in report.findings]
@@ -180,7 +180,7 @@ def seeded_loader(seed):
 
 def test_single_assertions_pass_and_say_what_was_read(caplog):
     pc.assert_shuffle_differs_per_epoch(loader(), max_seconds=SECONDS)
-    assert "The ids of all 48,000 samples were read" in caplog.text
+    assert "The ids of all 9,600 samples were read" in caplog.text
     pc.assert_well_shuffled(loader(), max_seconds=SECONDS)
     pc.assert_stable(held_out(Rows()), max_seconds=SECONDS)
     pc.assert_batch_size(loader(), 32, max_seconds=SECONDS)

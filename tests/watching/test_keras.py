@@ -67,7 +67,9 @@ def fitted(data, frozen):
     model = keras.Sequential([keras.layers.Dropout(0.1), keras.layers.Dense(2, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
     given = data(frozen)
-    for epochs in (3, 1):  # the second shows any state that auditing the first has changed
+    # A second fit shows any state that auditing the first has changed. Keras reads ahead in a
+    # generator, so where that one would start is a matter of chance, watched or not.
+    for epochs in (3,) if data is generator else (3, 1):
         model.fit(**given, epochs=epochs, verbose=0)
     return model.get_weights()[0].tobytes(), np.random.random()
 

@@ -28,6 +28,7 @@ _NUMPY_TYPES = {
     *(tf.bool, tf.float16, tf.float32, tf.float64),
     *(tf.uint8, tf.uint16, tf.uint32, tf.int8, tf.int16, tf.int32, tf.int64),
 }
+_RECORDS_AT_ONCE = 128
 _CUTS = ("take", "skip", "shard")
 _CHOOSING_OPS = ("Where", "Unique", "DynamicPartition", "PyFunc", "EagerPyFunc")
 
@@ -175,11 +176,22 @@ class SampleBuilder(_Variant):
             values = tf.cast(dataset._start + dataset._step * ids, dataset.element_spec.dtype)
             return Dataset.from_tensor_slices(({ROW: ids}, values))
 
-        def is_chosen(tags: dict[str, Any], _: Any) -> Any:
-            at = tf.minimum(tf.searchsorted(ids, [tags[ROW]])[0], len(ids) - 1)
-            return tf.gather(ids, at) == tags[ROW]
+        return _with_ids(full.dataset, ids).take(len(ids))
 
-        return full.dataset.filter(as_written(is_chosen)).take(len(ids))
+
+def _with_ids(tagged: Any, ids: np.ndarray) -> Any:
+    """A function call costs more than reading a record, so records are sifted many at a time."""
+
+    def are_chosen(rows: Any) -> Any:
+        return tf.gather(ids, tf.minimum(tf.searchsorted(ids, rows), len(ids) - 1)) == rows
+
+    def sift(tags: dict[str, Any], records: Any) -> Any:
+        at = tf.where(are_chosen(tags[ROW]))[:, 0]
+        return tf.nest.map_structure(lambda leaf: tf.gather(leaf, at), (tags, records))
+
+    if tagged.element_spec[1] == tf.TensorSpec([], tf.string):
+        return tagged.batch(_RECORDS_AT_ONCE).map(as_written(sift)).unbatch()
+    return tagged.filter(as_written(lambda tags, _: are_chosen(tags[ROW][None])[0]))
 
 
 def _with_rows(node: Node) -> list[Node]:
