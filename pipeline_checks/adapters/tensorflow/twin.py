@@ -150,7 +150,7 @@ class Builder:
 
     def prefetch(self, dataset: Any) -> Twin:
         twin = self._input(dataset)
-        return twin.then(twin.dataset.prefetch(dataset._buffer_size))
+        return twin.then(twin.dataset.prefetch(int(dataset._buffer_size)))
 
     def copy_to_device(self, dataset: Any) -> Twin:
         twin = self._input(dataset)
