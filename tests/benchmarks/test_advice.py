@@ -127,7 +127,8 @@ def test_the_advice_reaches_90_percent_of_the_best_tuning_by_hand(make, tmp_path
     suggestions = pc.profile(untuned).suggestions
     variants = {"advised": advised(untuned, suggestions), "untuned": untuned}
     variants |= {f"by hand {number}": each for number, each in enumerate(by_hand)}
-    result = pc.compare(variants, same_data=False)
+    steps = len(untuned) if isinstance(untuned, DataLoader) else None  # its passes are timed whole
+    result = pc.compare(variants, steps=steps, same_data=False, max_seconds=60 if steps else 30)
     best = max(timing.speedup for name, timing in result.items() if name.startswith("by hand"))
     gain = 1 / result["untuned"].speedup
     print(f"\n{make.__name__}: {', '.join(suggestions)}")

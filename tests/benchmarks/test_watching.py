@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
+from pipeline_checks.adapters.training import EPOCHS
 
-STEP_SECONDS, BATCH, STEPS, PAIRS = 0.01, 32, 100, 7
+STEP_SECONDS, BATCH, STEPS, PAIRS = 0.01, 32, 100, 5
 SHAPES = {"rows of 100 numbers": (100,), "pictures of 32 x 32": (3, 32, 32)}
 
 
@@ -40,16 +41,19 @@ def test_watching_adds_at_most_5_percent(make, data):
     train_loader = make(rng.random((size, *SHAPES[data]), "float32"), rng.integers(0, 10, size))
 
     def seconds(block):
+        """Of the epochs that are recorded, and of a later one."""
+        took = []
         with block() as watching:
-            start = time.perf_counter()
-            for _ in range(2):
+            for _ in range(EPOCHS + 1):
+                start = time.perf_counter()
                 for _batch in train_loader:
                     step()
-            took = time.perf_counter() - start
+                took.append(time.perf_counter() - start)
         assert watching is None or "the loop read train_loader" in str(watching.report)
-        return took
+        return np.array([sum(took[:-1]), took[-1]])
 
     seconds(pc.watch)
-    ratio = np.median([seconds(pc.watch) / seconds(contextlib.nullcontext) for _ in range(PAIRS)])
-    print(f"\n{make.__name__}, {data}: {ratio:.3f}")
-    assert ratio <= 1.05
+    ratios = [seconds(pc.watch) / seconds(contextlib.nullcontext) for _ in range(PAIRS)]
+    recorded, later = np.median(ratios, axis=0)
+    print(f"\n{make.__name__}, {data}: {recorded:.3f} while recording, then {later:.3f}")
+    assert max(recorded, later) <= 1.05

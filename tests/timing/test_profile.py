@@ -75,6 +75,15 @@ def test_a_cache_is_put_ahead_of_the_shuffle_and_what_is_there_is_not_advised(ev
     assert "range > map(images) > cache() > shuffle(8) > batch(4)" in found["cache-before-shuffle"]
 
 
+def test_a_parallel_map_is_tried_again_behind_the_new_cache(monkeypatch):
+    answers = iter([[1.0, 3.0], [1.5], [4.5]])  # each alone, parallel behind the cache, together
+    monkeypatch.setattr(advice, "gains", lambda *_: next(answers))
+    rows = Dataset.range(8, output_type="float32").shuffle(8).map(slow)
+    found = profile(rows.map(lambda row: row + tf.random.uniform([])).batch(4)).suggestions
+    assert list(found) == ["cache-before-shuffle", "parallel-map"]
+    assert "1.5 times as fast, as range > map(slow, AUTOTUNE) > cache()" in found["parallel-map"]
+
+
 def noisy_in_python(row):
     noise = tf.numpy_function(lambda: np.float32(np.random.random()), [], tf.float32)
     return row + tf.ensure_shape(noise, [])

@@ -84,15 +84,22 @@ class Trials:
                 return found
         return None
 
-    def _gains(self, recipes: Collection[Recipe], seconds: float, pause: float = 0) -> list[float]:
-        built = [_limited(each, self._samples).build() for each in (self._recipe, *recipes)]
+    def _gains(
+        self,
+        recipes: Collection[Recipe],
+        seconds: float,
+        pause: float = 0,
+        over: Recipe | None = None,
+    ) -> list[float]:
+        over = over or self._recipe
+        built = [_limited(each, self._samples).build() for each in (over, *recipes)]
         runs = [advice.timer(each, pause) for each in built]
-        if "cache" in self._recipe.kinds:
+        if "cache" in over.kinds:
             runs[0]()
         return advice.gains(runs, seconds) if recipes else []
 
     def suggestions(self, codes: Collection[str], seconds: float, pause: float) -> dict[str, str]:
-        """The advice that paid when it was tried alone, with the largest gain first."""
+        """The advice that paid alone, with the largest gain first, and then what paid on top."""
         found = {code: each for code in codes if (each := self._rewritten(code, self._recipe))}
         stepped = found.pop("prefetch", None)
         gains = dict(zip(found, self._gains([each for each, _ in found.values()], seconds / 2)))
@@ -100,7 +107,23 @@ class Trials:
             found["prefetch"], (gains["prefetch"],) = stepped, self._gains(stepped[:1], 0, pause)
         good = [code for code in found if gains[code] >= advice.WORTH_CHANGING]
         good.sort(key=lambda code: -gains[code])
-        return {code: advice.worded(found[code][1], gains[code], found[code][0]) for code in good}
+        alone = {code: advice.worded(found[code][1], gains[code], found[code][0]) for code in good}
+        if "parallel-map" in codes and "parallel-map" not in good:
+            return alone | self._parallel_behind_a_cache(good, seconds / 4)
+        return alone
+
+    def _parallel_behind_a_cache(self, good: Collection[str], seconds: float) -> dict[str, str]:
+        """A cheap map, such as augmentation, only matters once the costly ones are cached."""
+        cached, _ = self.followed(good)
+        kinds = cached.kinds
+        if "cache" in self._recipe.kinds or "cache" not in kinds:
+            return {}
+        found = self._rewritten("parallel-map", cached)
+        if not found or "map" not in kinds[kinds.index("cache") :]:
+            return {}
+        (gain,) = self._gains(found[:1], seconds, over=cached)
+        worded = advice.worded(f"with the cache in place, {found[1]}", gain, found[0])
+        return {"parallel-map": worded} if gain >= advice.WORTH_CHANGING else {}
 
     def followed(self, codes: Collection[str]) -> tuple[Recipe, int]:
         """The pipeline with this advice taken, and how many pieces of it applied."""
