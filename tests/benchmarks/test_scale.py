@@ -76,7 +76,7 @@ def test_an_audit_on_a_budget():
     rows = tf.data.Dataset.range(100_000_000).map(
         lambda i: (tf.cast([i % 999, i // 999], tf.float32), i % 10)
     )
-    mixed = rows.shuffle(100_000)
+    mixed = rows.shuffle(10_000)
     cases = {
         "leakage": {
             "pipeline": mixed.skip(10**7).batch(64),

@@ -137,11 +137,11 @@ def _narrow_tokens(observed: Observed, leaf: Leaf) -> Finding | None:
 
 
 def overflow(observed: Observed) -> Results:
-    texts = kinds.tokens(observed)
+    texts, pictures = kinds.tokens(observed), kinds.pictures(observed)
     signals = [
         leaf
         for leaf in observed.inputs
-        if leaf in kinds.pictures(observed)
+        if leaf in pictures
         or (len(leaf.shape) == 1 and (leaf.real or leaf.dtype == "int16") and leaf not in texts)
     ]
     ids = [*texts, *(leaf for leaf in observed.labels if leaf.scalar)]
