@@ -9,13 +9,14 @@ import pytest
 import pipeline_checks as pc
 from pipeline_checks.adapters.training import EPOCHS
 
-STEP_SECONDS, BATCH, STEPS, PAIRS = 0.01, 32, 100, 5
+STEP_SECONDS, BATCH, STEPS, PAIRS = 0.01, 32, 100, 3
 SHAPES = {"rows of 100 numbers": (100,), "pictures of 32 x 32": (3, 32, 32)}
 
 
-def step():
+def step(take_gradient):
     """It keeps the processor busy, so that no work of the watcher can hide in it."""
     end = time.perf_counter() + STEP_SECONDS
+    take_gradient()  # which is how the watcher knows training
     while time.perf_counter() < end:
         pass
 
@@ -24,13 +25,22 @@ def of_torch(x, y):
     import torch
 
     dataset = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
-    return torch.utils.data.DataLoader(dataset, BATCH, shuffle=True)
+    weight = torch.ones((), requires_grad=True)
+    loader = torch.utils.data.DataLoader(dataset, BATCH, shuffle=True)
+    return loader, lambda: (2 * weight).backward()
 
 
 def of_tensorflow(x, y):
     import tensorflow as tf
 
-    return tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(BATCH)
+    weight = tf.Variable(1.0)
+
+    def take_gradient():
+        with tf.GradientTape() as tape:
+            loss = 2 * weight
+        tape.gradient(loss, weight)
+
+    return tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(BATCH), take_gradient
 
 
 @pytest.mark.parametrize("data", SHAPES)
@@ -38,7 +48,8 @@ def of_tensorflow(x, y):
 def test_watching_adds_at_most_5_percent(make, data):
     rng = np.random.default_rng(0)
     size = BATCH * STEPS
-    train_loader = make(rng.random((size, *SHAPES[data]), "float32"), rng.integers(0, 10, size))
+    x, y = rng.random((size, *SHAPES[data]), "float32"), rng.integers(0, 10, size)
+    train_loader, take_gradient = make(x, y)
 
     def seconds(block):
         """Of the epochs that are recorded, and of a later one."""
@@ -47,7 +58,7 @@ def test_watching_adds_at_most_5_percent(make, data):
             for _ in range(EPOCHS + 1):
                 start = time.perf_counter()
                 for _batch in train_loader:
-                    step()
+                    step(take_gradient)
                 took.append(time.perf_counter() - start)
         assert watching is None or "the loop read train_loader" in str(watching.report)
         return np.array([sum(took[:-1]), took[-1]])

@@ -48,3 +48,18 @@ def test_audit_is_silent_on_the_fix(case, tmp_path):
 def test_audit_is_silent_on_the_fix_without_hints(case, tmp_path):
     report = pc.audit(**without_hints(case.fixed(tmp_path)))
     assert not report.findings, str(report)
+
+
+NEED_HINTS = {
+    "numpy_shuffle_result_discarded",
+    "image_dir_labels_in_walk_order",
+    "timeseries_input_trimmed_twice",
+}
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS if name not in NEED_HINTS])
+def test_audit_names_the_fault_without_hints(name, tmp_path):
+    case = FAULTS[name]
+    patience = {"timeout": 1} if case.fault == "stalls" else {}
+    report = pc.audit(**without_hints(case.broken(tmp_path)), **patience)
+    assert case.fault in [each.code for each in (*report.findings, *report.warnings)], str(report)
