@@ -54,6 +54,7 @@ NEED_HINTS = {
     "numpy_shuffle_result_discarded",
     "image_dir_labels_in_walk_order",
     "timeseries_input_trimmed_twice",
+    "torch_images_and_masks_listed_apart",
 }
 
 
