@@ -222,7 +222,7 @@ class Builder:
 
     def batch(self, dataset: Any) -> Twin:
         inner = dataset._input_dataset
-        if type(inner).__name__ != "_DenseToRaggedDataset":
+        if class_of(inner) != "DenseToRagged":
             return self.same_stage(dataset)
         twin = self._input(inner)
         ragged = [s for s in tf.nest.flatten(inner.element_spec) if hasattr(s, "row_splits_dtype")]
@@ -240,7 +240,7 @@ class Builder:
     def unbatch(self, dataset: Any) -> Twin:
         """`unbatch` and `rebatch`, which TensorFlow precedes with two stages of its own."""
         inner = dataset._input_dataset
-        if type(inner).__name__ == "_RestructuredDataset":
+        if class_of(inner) == "Restructured":
             inner = inner._input_dataset._input_dataset
         twin = self.build(inner)
 
