@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from pipeline_checks.watching.patches import Patches
+from pipeline_checks.core.patches import Patches
 from pipeline_checks.watching.watcher import Watcher
 
 Original = Callable[..., Any]

@@ -14,8 +14,8 @@ from typing import Any
 from pipeline_checks.adapters import adapter_for, training
 from pipeline_checks.adapters.base import Adapter
 from pipeline_checks.adapters.training import Training
+from pipeline_checks.core.patches import Patches
 from pipeline_checks.watching.passes import Pass
-from pipeline_checks.watching.patches import Patches
 from pipeline_checks.watching.watcher import TRAIN, VALIDATION, Source, Watcher
 
 Original = Callable[..., Any]

@@ -14,8 +14,8 @@ import numpy as np
 from pipeline_checks.adapters import adapter_for, stores, training
 from pipeline_checks.adapters.models import facts_of
 from pipeline_checks.adapters.origin import Trace
+from pipeline_checks.core.patches import Patches
 from pipeline_checks.watching.passes import Pass
-from pipeline_checks.watching.patches import Patches
 from pipeline_checks.watching.watcher import Watcher
 
 Original = Callable[..., Any]
