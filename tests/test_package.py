@@ -14,6 +14,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "core",
+    "writes",
+    "undo",
     "adapters",
     "recording",
     "checks",

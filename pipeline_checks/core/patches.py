@@ -16,8 +16,8 @@ _ABSENT = object()
 class Patches:
     """It never imports a framework, since a script may set its environment variables first."""
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self._on_error = on_error
+    def __init__(self, on_error: Callable[[Exception], None], in_forks: bool = False) -> None:
+        self._on_error, self._in_forks = on_error, in_forks
         self._undo = contextlib.ExitStack()
         self._waiting: dict[str, list[Callable[[Any], None]]] = {}
         self._process: int | None = os.getpid()
@@ -30,7 +30,7 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             # A forked worker inherits the patch, and `from x import y` keeps it past its end.
-            if os.getpid() != self._process:
+            if os.getpid() != self._process and not self._in_forks:
                 return original(*args, **kwargs)
             return stand_in(original, *args, **kwargs)
 
@@ -39,6 +39,14 @@ class Patches:
             self._undo.callback(delattr, owner, name)
         else:
             self._undo.callback(setattr, owner, name, own)
+
+    def wrap_when_imported(self, module: str, name: str, stand_in: Callable[..., Any]) -> None:
+        """`name` may lead through the module's attributes, as in `Model.fit`."""
+        *owners, function = name.split(".")
+        self.when_imported(
+            module,
+            lambda found: self.wrap(functools.reduce(getattr, owners, found), function, stand_in),
+        )
 
     def at_end(self, undo: Callable[[], object]) -> None:
         self._undo.callback(undo)

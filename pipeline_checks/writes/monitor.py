@@ -1,0 +1,133 @@
+"""The two sides of watching: `attach` in the process that writes, and `Monitor` in its parent."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pipeline_checks.core.patches import Patches
+from pipeline_checks.writes import channel, hooks, seccomp, syscalls
+from pipeline_checks.writes.change import Change, IsDone, SkipCall
+
+_SECONDS_FOR_A_CALL = 1  # a hook runs before the call, and cannot tell when it has been made
+_PROBE = b"pipeline-checks"
+
+
+def attach(descriptor: int) -> channel.Channel:
+    """From now on, this process and those it starts wait for the monitor before each change."""
+    parent = channel.Channel(descriptor)
+    probe = ctypes.create_string_buffer(_PROBE)
+    can_be_read = parent.ask("probe", os.getpid(), ctypes.addressof(probe))
+    if can_be_read and (listener := seccomp.install()) is not None:
+        parent.hand_over(listener)
+        Patches(lambda error: None, in_forks=True).wrap(signal, "signal", _set_handler)
+    else:
+        parent.ask("hooks")
+        hooks.install(parent)
+    return parent
+
+
+def _set_handler(original: Callable[..., Any], number: int, handler: Any) -> Any:
+    """Have a held call start again if a worker ends meanwhile. Otherwise it would fail.
+
+    PyTorch handles that signal, and Python does not retry calls such as `rename`.
+    """
+    previous = original(number, handler)
+    if number == signal.SIGCHLD:
+        signal.siginterrupt(number, False)
+    return previous
+
+
+class Monitor:
+    """Calls `before` for each change, and the watched process waits until it has returned.
+
+    If it raises `OSError`, the change is not made, and the process gets that error. `topics` has a
+    function for each other question that the process may ask.
+    """
+
+    def __init__(
+        self,
+        before: Callable[[Change, IsDone], None],
+        topics: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None:
+        self._before = before
+        self._topics: dict[str, Callable[..., Any]] = {
+            "probe": _can_read,
+            "change": self._announced,
+            "hooks": lambda: None,  # says that the kernel cannot help
+            **(topics or {}),
+        }
+        self._socket, self.their_socket = socket.socketpair()
+        self._listener: seccomp.Listener | None = None
+        self._poll = select.poll()
+        self._poll.register(self._socket, select.POLLIN)
+
+    def serve(self, seconds: float) -> bool:
+        """Wait at most so long for something to answer, and say whether there was anything."""
+        ready = self._poll.poll(1000 * seconds)
+        for descriptor, events in ready:
+            if not events & select.POLLIN:  # every process that had the other end has ended
+                self._poll.unregister(descriptor)
+            elif descriptor == self._socket.fileno():
+                self._read_socket()
+            elif self._listener and (call := self._listener.receive()):
+                self._decide(call)
+        return bool(ready)
+
+    def _decide(self, call: seccomp.HeldCall) -> None:
+        try:
+            for change in call.changes():
+                self._before(change, call.is_done)
+        except SkipCall:
+            call.skip(0)
+        except OSError as error:
+            call.skip(error.errno or errno.EIO)
+        else:
+            call.proceed()
+
+    def _read_socket(self) -> None:
+        kind, descriptors, _, _ = socket.recv_fds(self._socket, 1, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if kind == channel.LISTENER:
+            self._listener = seccomp.Listener(*descriptors)
+            self._poll.register(self._listener, select.POLLIN)
+        elif kind == channel.QUESTION:
+            with Connection(descriptors[0]) as asker, contextlib.suppress(ConnectionError):
+                asker.send(self._answer(*asker.recv()))
+        else:
+            self._poll.unregister(self._socket)
+
+    def _answer(self, topic: str, *details: Any) -> Any:
+        try:
+            return self._topics[topic](*details)
+        except OSError as error:
+            return error
+        except SkipCall:  # a hook cannot leave a call out
+            return PermissionError(errno.EACCES, "pipeline-checks needs this file")
+
+    def _announced(self, change: Change, may_come_later: bool) -> None:
+        done_at = float("inf") if may_come_later else time.monotonic() + _SECONDS_FOR_A_CALL
+        self._before(change, lambda: time.monotonic() > done_at)
+
+    def close(self) -> None:
+        for each in (self._socket, self.their_socket, self._listener):
+            if each is not None:
+                each.close()
+
+
+def _can_read(process: int, address: int) -> bool:
+    """The arguments of a held call are in the caller's memory, which some systems keep private."""
+    try:
+        return syscalls.read_memory(process, address, len(_PROBE)) == _PROBE
+    except OSError:
+        return False
