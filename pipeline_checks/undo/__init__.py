@@ -1,0 +1,1 @@
+"""Keeps the originals of the files that a script changes, and puts them back."""
