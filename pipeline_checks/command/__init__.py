@@ -1,22 +1,25 @@
-"""The `pipeline-checks` command: its arguments, and running the script as Python would."""
+"""The `pipeline-checks` command: its arguments, which are checked before anything runs."""
 
 from __future__ import annotations
 
 import argparse
 import os
-import runpy
 import sys
-import traceback
 from pathlib import Path
 
-from pipeline_checks.core import settings
+from pipeline_checks.core import arguments, settings
+from pipeline_checks.core.faults import AUDIT_CODES
 from pipeline_checks.report import files
 
 _DESCRIPTION = """\
-Run a training script as Python would, audit the data that it trains on, print the report, and stop
-the script before it saves a model. Options go before the script; what follows it is the script's.
+Run a training script as Python would, audit the data that it trains on, stop it, and put back the
+files that it has changed. Options go before the script; what follows it is the script's.
 """
 _EPILOG = "Exit status: 0 if clean, 1 with findings, 2 if the script failed or did not train."
+_NEEDS_POSIX = (
+    "on Windows the command cannot put back the files that a script changes. Run it in WSL, or put "
+    "the training in `with pc.watch():`."
+)
 _SUFFIXES = (".html", ".md", ".json")
 
 
@@ -68,44 +71,31 @@ def _check_script(name: str) -> None:
         raise ValueError(f"{name} is a notebook. In it, put the training in `with pc.watch():`.")
 
 
-def _run(script: list[str], is_module: bool) -> str:
-    """Run the script to its end, and say why it failed if it did."""
-    sys.argv = script
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script[0]))
-    try:
-        if is_module:
-            runpy.run_module(script[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(script[0]), run_name="__main__")
-    except SystemExit as end:
-        return f"it exited with {end.code!r}" if end.code else ""
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
-            frames = frames.tb_next
-        traceback.print_exception(error.with_traceback(frames))
-        return f"it raised {traceback.format_exception_only(error)[-1].strip()}"
-    return ""
-
-
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    from pipeline_checks.api.audit_steps import accepted_codes
-    from pipeline_checks.command.ending import Outcome
-    from pipeline_checks.command.supervisor import Supervisor
-
     try:
+        if os.name != "posix":
+            raise ValueError(_NEEDS_POSIX)
         if not options.module:
             _check_script(options.script[0])
         paths = [files.checked_path(Path.cwd(), n, "--report", _SUFFIXES) for n in options.report]
         for path in paths:
             files.try_writing(path, "--report")
         found, name = _settings(options)
-        ignored = accepted_codes(options.ignore) | found.of(name).ignore
+        for code in options.ignore:
+            arguments.one_of("a code in --ignore", code, AUDIT_CODES)
     except ValueError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    outcome = Outcome(name, paths, found, options.strict or found.strict, not options.no_samples)
-    supervisor = Supervisor(outcome, ignored, options.max_seconds)
-    supervisor.conclude(failure=_run(options.script, options.module), has_ended=True)
+    from pipeline_checks.command import ending, job, parent
+
+    work = job.Job(
+        options.script,
+        options.module,
+        {*options.ignore, *found.of(name).ignore},
+        options.max_seconds,
+        any(map(files.is_page, paths)),
+        not options.no_samples,
+    )
+    outcome = ending.Outcome(name, paths, found, options.strict or found.strict)
+    sys.exit(outcome.tell(parent.run(work)))

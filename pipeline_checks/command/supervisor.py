@@ -16,9 +16,9 @@ from pipeline_checks.adapters.training import EPOCHS, Training
 from pipeline_checks.api.watching import NO_TRAINING, install, report_of, with_errors
 from pipeline_checks.checks import order
 from pipeline_checks.checks.observed import MoreEpochs, Observed
-from pipeline_checks.command import ending, ranks
-from pipeline_checks.command.saves import Saves
-from pipeline_checks.core.display import count, listing
+from pipeline_checks.command import ranks
+from pipeline_checks.command.job import Parent
+from pipeline_checks.core.display import count
 from pipeline_checks.recording import progress
 from pipeline_checks.report.result import Report
 from pipeline_checks.watching import seen, variables
@@ -41,9 +41,9 @@ _SPAWNS = (
 class Supervisor(Watcher):
     serves_twins = True
 
-    def __init__(self, outcome: ending.Outcome, ignore: Collection[str], seconds: float) -> None:
+    def __init__(self, parent: Parent, ignore: Collection[str], seconds: float) -> None:
         super().__init__()
-        self._outcome, self._ignore, self._seconds = outcome, ignore, seconds
+        self._parent, self._ignore, self._seconds = parent, ignore, seconds
         self._ranks = ranks.Ranks()
         self._start: float | None = None
         """When training was first seen. The script's set-up is no part of the budget."""
@@ -53,7 +53,6 @@ class Supervisor(Watcher):
         self._progress = progress.Progress()
         progress.in_logs = self._ranks.rank == 0
         patches = install(self)
-        self._saves = Saves(patches, self)
         patches.when_imported(
             "torch.multiprocessing.spawn",
             lambda module: patches.wrap(module, "start_processes", self._refuse_to_spawn),
@@ -61,7 +60,8 @@ class Supervisor(Watcher):
         threading.Thread(target=self._keep_time, name="pipeline-checks-budget", daemon=True).start()
 
     def _refuse_to_spawn(self, *_: Any, **__: Any) -> NoReturn:
-        ending.stop(self._outcome.tell(None, _SPAWNS, []))
+        self._parent.tell(None, _SPAWNS, [])
+        self._parent.stop()
 
     def _keep_time(self) -> None:
         """In a thread, since the script may be in a long step or be waiting for another rank."""
@@ -69,14 +69,25 @@ class Supervisor(Watcher):
             time.sleep(_POLL_SECONDS)
             with self.safely():
                 if self._start is None:
-                    if self.steps or self.gradients or seen.trained_on(self):
-                        self._start = time.monotonic()
+                    self._notice_training()
                     continue
                 if self._progress.due:
                     steps = sum(each.steps for source in self.sources for each in source.passes)
                     self._progress.show(f"watching the loop: {count(steps, 'batch')}")
                 if self._is_time_up(self._start):
                     self.conclude()
+
+    def count_update(self, steps: int = 0, gradients: int = 0) -> None:
+        super().count_update(steps, gradients)
+        if self._start is None:
+            self._start = time.monotonic()
+            self._parent.training_began(self._start)
+
+    def _notice_training(self) -> None:
+        """Where no update shows, a pass is only known to have trained once it is over."""
+        if self._start is None and (trained := seen.trained_on(self)):
+            self._start = time.monotonic()
+            self._parent.training_began(min(each[0].started for each in trained.values()))
 
     def _is_time_up(self, start: float) -> bool:
         if self._ranks.count > 1:
@@ -122,11 +133,6 @@ class Supervisor(Watcher):
             self._cut_at = self._ranks.agree("cut", ahead) if several else current.steps
         return current.steps >= (self._cut_at or sys.maxsize)
 
-    def add(self, current: Pass, batch: Any, trace: Any) -> None:
-        super().add(current, batch, trace)
-        if self._start is None and self.has_seen_training:
-            self._start = time.monotonic()
-
     def begin(self, adapter: Any, source: Source | None = None) -> Pass | None:
         current = super().begin(adapter, source)
         self._look()
@@ -139,6 +145,7 @@ class Supervisor(Watcher):
 
     def _look(self) -> None:
         """Conclude once some training data has been read often enough to judge its order."""
+        self._notice_training()
         for passes in seen.trained_on(self).values():
             ended = [each for each in passes if each.recording]
             if len(ended) < 2:
@@ -186,43 +193,38 @@ class Supervisor(Watcher):
         notes = [] if has_ended else ["the script was stopped in its training loop."]
         if self._has_cut:
             notes.append("passes over the data were ended early, to fit into --max-seconds.")
-        if self._saves.held_back:
-            names = (
-                os.path.relpath(name) if os.path.isabs(name) else name
-                for name in self._saves.held_back
-            )
-            notes.append(f"the script's saves were held back: {listing(names)}.")
         return notes
 
     def _finish(
         self, found: list[Seen] | Callable[[], list[Seen]], failure: str, notes: list[str]
     ) -> NoReturn:
-        status = ending.FAILED
         try:
             with self.lock, self.reading():
                 self._progress.close()
+                self._parent.training_began(time.monotonic())
                 spent = time.monotonic() - self._start if self._start else 0
                 seconds = max(self._seconds - spent, (1 - _LOOP_SHARE) * self._seconds)
                 found = found() if callable(found) else found
-                status = self._judge(found, failure, notes, seconds / max(len(found), 1))
+                self._judge(found, failure, notes, seconds / max(len(found), 1))
         except BaseException as error:
             traceback.print_exc()
-            self._outcome.tell(None, f"the audit failed: {type(error).__name__}: {error}", notes)
+            self._parent.tell(None, f"the audit failed: {type(error).__name__}: {error}", notes)
         finally:
-            self._saves.close()
-            ending.stop(status)
+            self._parent.stop()
 
-    def _judge(self, found: list[Seen], failure: str, notes: list[str], seconds: float) -> int:
+    def _judge(self, found: list[Seen], failure: str, notes: list[str], seconds: float) -> None:
         if self._ranks.count == 1:
             reports = [report_of(each, self._ignore, seconds) for each in found]
-            return self._tell(reports, failure, notes)
+            self._tell(reports, failure, notes)
+            return
         self._ranks.agree("stop", 1)
         own = [ranks.recorded(each.training, seconds / 2) for each in found]
         until = time.monotonic() + self._seconds + 10 * _GRACE_SECONDS
         if self._ranks.rank:
             self._ranks.send(ranks.summary_of(own, failure))
+            self._parent.tell(None, "", [])
             self._ranks.wait_for("told", until + self._seconds)  # else torchrun might end rank 0
-            return ending.CLEAN
+            return
         others = [self._ranks.receive(rank, until) for rank in range(1, self._ranks.count)]
         for rank, other in enumerate(others, 1):
             if other.failure or len(other.recordings) < len(own):
@@ -237,12 +239,12 @@ class Supervisor(Watcher):
                 )
             more = {"shards": shards} if len(shards) > 1 else {}
             reports.append(report_of(each, self._ignore, seconds / 2, **more))
-        status = self._tell(reports, failure, notes)
+        self._tell(reports, failure, notes)
         self._ranks.agree("told", 1)
-        return status
 
-    def _tell(self, reports: list[Report], failure: str, notes: list[str]) -> int:
+    def _tell(self, reports: list[Report], failure: str, notes: list[str]) -> None:
         if reports:
-            return self._outcome.tell(with_errors(Report.merged(reports), self), failure, notes)
-        errors = [f"watching failed with {error}" for error in self.errors]
-        return self._outcome.tell(None, failure or NO_TRAINING, [*errors, *notes])
+            self._parent.tell(with_errors(Report.merged(reports), self), failure, notes)
+        else:
+            errors = [f"watching failed with {error}" for error in self.errors]
+            self._parent.tell(None, failure or NO_TRAINING, [*errors, *notes])

@@ -118,7 +118,7 @@ def install(patches: Patches, watcher: Watcher) -> None:
         patches.wrap(module.OwnedIterator, "_next_internal", stand_ins.next)
 
     def gradient(original: Original, *args: Any, **kwargs: Any) -> Any:
-        watcher.gradients += 1
+        watcher.count_update(gradients=1)
         return original(*args, **kwargs)
 
     patches.when_imported("tensorflow.python.data.ops.iterator_ops", datasets)

@@ -100,24 +100,23 @@ def install(patches: Patches, watcher: Watcher) -> None:
         patches.wrap(base, "_next_index", stand_ins.next_index)
         patches.wrap(base, "__next__", stand_ins.next)
 
-    def counting(counter: str) -> Original:
-        def count(original: Original, *args: Any, **kwargs: Any) -> Any:
-            setattr(watcher, counter, getattr(watcher, counter) + 1)
-            return original(*args, **kwargs)
+    def made(original: Original, *args: Any, **kwargs: Any) -> Any:
+        watcher.optimizers += 1
+        return original(*args, **kwargs)
 
-        return count
+    def backward(original: Original, *args: Any, **kwargs: Any) -> Any:
+        watcher.count_update(gradients=1)
+        return original(*args, **kwargs)
 
     def optimizers(module: Any) -> None:
-        def count_step(*_: Any) -> None:
-            watcher.steps += 1
-
-        patches.wrap(module.Optimizer, "__init__", counting("optimizers"))
-        patches.at_end(module.register_optimizer_step_post_hook(count_step).remove)
+        patches.wrap(module.Optimizer, "__init__", made)
+        hook = module.register_optimizer_step_post_hook(lambda *_: watcher.count_update(steps=1))
+        patches.at_end(hook.remove)
 
     patches.when_imported("torch.utils.data.dataloader", loaders)
     patches.when_imported("torch.optim.optimizer", optimizers)
     patches.when_imported(
-        "torch.autograd", lambda module: patches.wrap(module, "backward", counting("gradients"))
+        "torch.autograd", lambda module: patches.wrap(module, "backward", backward)
     )
     _install_on_trainers(patches, watcher)
 

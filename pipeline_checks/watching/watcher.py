@@ -193,6 +193,10 @@ class Watcher:
         """Asked before each batch: whether the loop is to be told that the pass is over."""
         return False
 
+    def count_update(self, steps: int = 0, gradients: int = 0) -> None:
+        self.steps += steps
+        self.gradients += gradients
+
     def intercept(self, call: str, trainings: Callable[[], list[Training]]) -> None:
         """A framework is about to train on these."""
 

@@ -1,0 +1,76 @@
+"""What passes between the command and the process that runs the script."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import sys
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from pipeline_checks.core import events
+from pipeline_checks.report.result import Report
+from pipeline_checks.writes.channel import Channel
+
+JOB, VERDICT = "job", "verdict"
+"""The files in the run's temporary folder."""
+
+
+class Job(NamedTuple):
+    script: list[str]
+    """With its arguments."""
+    is_module: bool
+    ignore: Collection[str]
+    seconds: float
+    has_page: bool
+    with_samples: bool
+
+
+class Verdict(NamedTuple):
+    """With neither a report nor a failure, another rank reports."""
+
+    report: Report | None
+    failure: str = ""
+    notes: Sequence[str] = ()
+    records: Sequence[events.Record] = ()
+    """What the HTML page draws."""
+
+
+class Parent:
+    """The command, as the script's process sees it."""
+
+    def __init__(self, channel: Channel, scratch: Path) -> None:
+        self._channel, self._scratch = channel, scratch
+        self._published: list[Any] = []
+        events.listeners.append(self._published.append)
+
+    def training_began(self, moment: float) -> None:
+        """`moment` is on the monotonic clock."""
+        self._channel.ask("training", time.time() - (time.monotonic() - moment))
+
+    def tell(self, report: Report | None, failure: str, notes: Sequence[str]) -> None:
+        records = [record for record in self._published if isinstance(record, dict)]
+        verdict = Verdict(report and _without_users_objects(report), failure, notes, records)
+        part = self._scratch / f"{VERDICT}.part"
+        part.write_bytes(pickle.dumps(verdict))
+        part.replace(self._scratch / VERDICT)
+
+    def stop(self) -> NoReturn:
+        """End the process. No `except`, `finally` or exit handler gets to upload a model."""
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            with contextlib.suppress(Exception):
+                stream.flush()  # type: ignore[union-attr]
+        os._exit(0)
+
+
+def _without_users_objects(report: Report) -> Report:
+    """The command could not unpickle them without importing the script."""
+    parts: dict[str, Any] = {
+        kind: [dataclasses.replace(each, error=None, examples=()) for each in getattr(report, kind)]
+        for kind in ("findings", "warnings", "ignored")
+    }
+    return dataclasses.replace(report, **parts)
