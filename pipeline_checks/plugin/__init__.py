@@ -6,6 +6,7 @@ Every pytest run loads this, so whatever needs NumPy or a framework is imported 
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +112,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
         parts["uncompared"] = Uncompared(config, parts["results"])
     if config.option.pipeline_against is not None:
+        if sys.platform == "win32":
+            raise pytest.UsageError(
+                "on Windows, --pipeline-against cannot keep the ref from changing your files. "
+                "Run it in WSL, or use --pipeline-compare."
+            )
         from pipeline_checks.plugin.against.gate import Against
 
         parts["against"] = Against(config)

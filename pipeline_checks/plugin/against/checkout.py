@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline_checks.plugin.against import links
+
 _SUBMODULE = "160000 "  # git's mode for one
-_CACHES = ("__pycache__", ".pytest_cache", ".benchmarks")
 
 
 class GitError(Exception):
@@ -65,14 +65,17 @@ def _copy(repository: Path, commit: str, tree: Path, index: Path) -> None:
 
 
 def _link_ignored(repository: Path, tree: Path) -> None:
-    """Data that git ignores is found at the ref as it is here. It may be too large to copy."""
+    """Data that git ignores is found at the ref as it is here."""
     ignored = _git(repository, "ls-files", "-z", "-oi", "--exclude-standard", "--directory")
-    for name in map(Path, filter(None, ignored.split("\0"))):
-        is_cache = name.name in _CACHES or name.suffix == ".pyc"
-        if not is_cache and not os.path.lexists(tree / name):
-            with contextlib.suppress(OSError):  # at the ref, a file may be where a folder is now
-                (tree / name).parent.mkdir(parents=True, exist_ok=True)
-                (tree / name).symlink_to(repository / name)
+    links.link(
+        (tree / name, repository / name)
+        for name in map(Path, filter(None, ignored.split("\0")))
+        if name.name not in links.CACHES
+        and name.suffix != ".pyc"
+        and not os.path.lexists(tree / name)
+        and (tree / name).parent.resolve().is_relative_to(tree)
+        and not tree.is_relative_to(repository / name)
+    )
 
 
 def _resolve(repository: Path, ref: str) -> str:

@@ -15,7 +15,7 @@ import pytest
 from pipeline_checks.core import events
 from pipeline_checks.core.display import listing, one_line, rate
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
-from pipeline_checks.plugin.against import checkout, command, copies, data
+from pipeline_checks.plugin.against import checkout, command, copies, data, links
 from pipeline_checks.plugin.against.process import EndedError, Process
 from pipeline_checks.plugin.changes import Changes
 from pipeline_checks.timing.cutting import Entrant
@@ -83,6 +83,7 @@ class AtRef:
         self, made: checkout.Checkout, item: pytest.Item, test: str, started: float
     ) -> None:
         self._checkout = made
+        self._files = links.CopyOnWrite(made.repository, made.scratch)
         self._item = item
         self._test = test
         self._started = started
@@ -100,6 +101,11 @@ class AtRef:
             changes = None if self._ended else self._race(runners, tolerance, max_seconds)
         except EndedError as ended:
             changes, self._ended = None, ended
+        if self._files.refused:
+            events.note(
+                f"the test at {label} was kept from changing {listing(self._files.refused)} in the "
+                "working tree. Give it a path relative to its own file, or use tmp_path."
+            )
         if self._ended and self._ended.new:
             events.note(f"not compared: this benchmark is new since {label}.")
         elif self._ended:
@@ -180,7 +186,7 @@ class AtRef:
             "copies": {str(copy.installed): str(copy.source) for copy in installed},
         }
         patience = _PATIENCE_SECONDS + 10 * (time.monotonic() - self._started)
-        return Process(orders, cwd, scratch, patience)
+        return Process(orders, cwd, scratch, patience, self._files)
 
     def _prove(self, audit: Mapping[str, list[str]]) -> None:
         label = self._checkout.label

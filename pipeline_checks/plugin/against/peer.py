@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline_checks.plugin.against.imports import Redirect
+from pipeline_checks.writes import monitor
 
 GRACE_SECONDS = 10
 """How long the test's fixtures get to clean up."""
@@ -104,6 +105,7 @@ def last_line(text: str) -> str:
 
 def main() -> None:
     orders = pickle.loads(Path(sys.argv[1]).read_bytes())
+    monitor.attach(orders["writes"])
     redirect = Redirect(
         Path(orders["repository"]), Path(orders["tree"]), orders["copies"], orders["own_files"]
     )

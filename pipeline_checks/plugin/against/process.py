@@ -17,7 +17,9 @@ from typing import Any
 
 import psutil
 
+from pipeline_checks.plugin.against.links import CopyOnWrite
 from pipeline_checks.plugin.against.peer import GRACE_SECONDS, last_line
+from pipeline_checks.writes.monitor import Monitor
 
 
 class EndedError(Exception):
@@ -31,20 +33,28 @@ class EndedError(Exception):
 
 class Process:
     def __init__(
-        self, orders: Mapping[str, Any], cwd: Path, scratch: Path, patience: float
+        self,
+        orders: Mapping[str, Any],
+        cwd: Path,
+        scratch: Path,
+        patience: float,
+        files: CopyOnWrite,
     ) -> None:
+        self._monitor = Monitor(files.before)
+        self._has_stopped = False
+        writes = self._monitor.their_socket
         self._patience = patience
         self.scratch = scratch
         self._log = scratch / "log"
         self._replies: queue.Queue[dict[str, Any]] = queue.Queue()
-        (scratch / "orders").write_bytes(pickle.dumps(orders))
+        (scratch / "orders").write_bytes(pickle.dumps({**orders, "writes": writes.fileno()}))
         environment = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("PYTEST_XDIST_", "PYTEST_ADDOPTS", "COV_CORE_"))
         }
         environment |= {"PWD": str(cwd), "PYTHONDONTWRITEBYTECODE": "1"}
-        with self._log.open("wb") as log:
+        with writes, self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.peer", str(scratch / "orders")],
                 cwd=cwd,
@@ -53,10 +63,18 @@ class Process:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
+                pass_fds=[writes.fileno()],
                 start_new_session=True,  # Ctrl-C comes to us, and we stop it in good order
             )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
+        self._guard = threading.Thread(target=self._answer_writes, daemon=True)
+        self._guard.start()
+
+    def _answer_writes(self) -> None:
+        with contextlib.closing(self._monitor):
+            while not self._has_stopped:
+                self._monitor.serve(0.1)
 
     def _listen(self) -> None:
         assert self._process.stdout is not None
@@ -111,4 +129,6 @@ class Process:
                     member.kill()
             assert self._process.stdin is not None
             self._process.stdin.close()
+            self._has_stopped = True
             self._listener.join(1)
+            self._guard.join(1)
