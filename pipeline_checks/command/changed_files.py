@@ -34,7 +34,7 @@ class ChangedFiles(NamedTuple):
     def of(cls, undone: Undone, snapshot: Snapshot | None) -> Self:
         if snapshot is None:
             return cls(undone)
-        known = {*undone.stayed, *undone.shared, *undone.restored, *undone.failed}
+        known = {*undone.stayed, *undone.shared, *undone.failed}
         known |= {*undone.changed_by_another, *undone.changed_by_another.values()}
         for path in list(known):
             while (path := os.path.dirname(path)) not in known and path:

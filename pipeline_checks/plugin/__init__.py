@@ -83,6 +83,17 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     workers.share_gpu_memory(early_config, early_config.known_args_namespace)
 
 
+def _against(config: pytest.Config) -> object:
+    if sys.platform == "win32":
+        raise pytest.UsageError(
+            "on Windows, --pipeline-against cannot keep the ref from changing your files. "
+            "Run it in WSL, or use --pipeline-compare."
+        )
+    from pipeline_checks.plugin.against.gate import Against
+
+    return Against(config)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     workers.share_gpu_memory(config, config.option)
@@ -112,14 +123,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         parts["uncompared"] = Uncompared(config, parts["results"])
     if config.option.pipeline_against is not None:
-        if sys.platform == "win32":
-            raise pytest.UsageError(
-                "on Windows, --pipeline-against cannot keep the ref from changing your files. "
-                "Run it in WSL, or use --pipeline-compare."
-            )
-        from pipeline_checks.plugin.against.gate import Against
-
-        parts["against"] = Against(config)
+        parts["against"] = _against(config)
     if config.option.pipeline_report:
         from pipeline_checks.plugin.report import Reporter
 

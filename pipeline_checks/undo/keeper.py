@@ -132,7 +132,9 @@ class Keeper:
         return entry
 
     def _is_old(self, path: str) -> bool:
-        """A folder that is about to be moved here may take the place of a link to another."""
+        if any(path.startswith(p) and path not in earlier for p, earlier in self._prefixes.items()):
+            return False
+        # A folder that is about to be moved here may take the place of a link to another.
         return os.path.lexists(path) and resolved(path) == path
 
     def _join_folders_of(self, path: str) -> None:

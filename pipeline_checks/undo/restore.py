@@ -196,7 +196,7 @@ class Restorer:
         return {path for path in staying if self.outermost_new(path) in filled}
 
     def _is_temporary(self, path: str) -> bool:
-        """Locks, compiled modules, and what `tempfile` and shared memory make under random names."""
+        """Locks, compiled modules, and the private files of `tempfile` and shared memory."""
         if path.endswith(_LOCKS) or "/__pycache__/" in f"{path}/":
             return True
         outermost = self.outermost_new(path)
