@@ -29,4 +29,4 @@ def test_script(command, script, fixed):
 def test_an_epoch_that_outlasts_the_budget_is_ended_early_and_still_shows_its_order(command):
     result = command("--max-seconds", "15", "torch_loop.py", "--slow")
     assert (result.status, result.codes) == (1, ["frozen-shuffle"])
-    assert "ended early" in result.text and "held back: last.pt and model.pt" in result.text
+    assert "ended early" in result.text and "Put back: model.pt." in result.text

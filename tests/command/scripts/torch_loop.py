@@ -50,6 +50,6 @@ for epoch in range(50):
     if not args.slow:
         run(train_loader, learn=False)
     run(val_loader, learn=False)
-    torch.save(model.state_dict(), "last.tmp")
-    os.replace("last.tmp", "last.pt")
+    torch.save(model.state_dict(), f"{rank}.tmp")
+    os.replace(f"{rank}.tmp", "last.pt")
     shutil.copyfile("last.pt", "model.pt")
