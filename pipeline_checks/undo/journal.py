@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pipeline_checks.undo import stores
-from pipeline_checks.undo.original import Original, lstat
+from pipeline_checks.undo.original import Original, inode_of, lstat
 
 Stamp = list[int]
 """A file's size, time of last change and inode. It is empty if there is no file."""
@@ -31,7 +31,7 @@ def stamp_of(path: str) -> Stamp:
     if (found := lstat(path)) is None:
         return []
     is_folder = stat.S_ISDIR(found.st_mode)
-    return [-1, 0, 0] if is_folder else [found.st_size, found.st_mtime_ns, found.st_ino]
+    return [-1, 0, 0] if is_folder else [found.st_size, found.st_mtime_ns, inode_of(found)]
 
 
 class Entry(NamedTuple):

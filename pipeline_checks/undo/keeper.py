@@ -7,17 +7,17 @@ import errno
 import glob
 import os
 import stat
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from pipeline_checks.undo import stores
 from pipeline_checks.undo.journal import Entry, Journal, Stamp, stamp_of
-from pipeline_checks.undo.original import Original, is_folder, lstat
+from pipeline_checks.undo.original import Original, inode_of, is_folder, lstat
 from pipeline_checks.undo.restore import Restorer
 from pipeline_checks.writes.change import Action, Change, IsDone, SkipCall, is_within, resolved
 
+_RETRIES = 5
 _SECONDS_BETWEEN_NOTES = 0.2  # on a file that stays open
 
 
@@ -41,6 +41,12 @@ class Keeper:
 
     def before(self, change: Change, is_done: IsDone) -> None:
         """Raises `OSError` if an original cannot be kept."""
+        for _ in range(_RETRIES):
+            with contextlib.suppress(FileNotFoundError):  # another thread has just removed it
+                return self._before(change, is_done)
+        return self._before(change, is_done)
+
+    def _before(self, change: Change, is_done: IsDone) -> None:
         path, target = resolved(change.path, change.follows), change.target
         target = target and resolved(target)
         if stores.NAME in path or stores.NAME in target:
@@ -61,11 +67,12 @@ class Keeper:
         if path.startswith(("/proc/", "/sys/")) or is_within(path, self._run.scratch):
             return False
         if "/__pycache__/" in f"{path}/":  # libraries would be compiled again on every run
-            is_library = "-packages/" in path or is_within(path, f"{sys.base_prefix}/lib")
-            return not is_library
-        return not is_own_output(path)
+            return is_within(path, self._run.folders[0]) and "-packages/" not in path
+        return True
 
     def _change(self, action: Action, path: str, is_done: IsDone) -> None:
+        if action is not Action.REMOVE and is_own_output(path):
+            return
         is_old_folder = action is Action.REMOVE and is_folder(path)
         entry = self._touch(path, is_done)
         if is_old_folder and entry.kept:
@@ -82,7 +89,7 @@ class Keeper:
 
     def _touch_other_names(self, path: str, is_done: IsDone) -> None:
         """A change in place also shows under the file's other hard links."""
-        inode = os.lstat(path).st_ino
+        inode = inode_of(os.lstat(path))
         for name in self._names.get(inode, set()) - {path}:
             if name in self._journal.entries and stamp_of(name)[2:] == [inode]:
                 self._touch(name, is_done)

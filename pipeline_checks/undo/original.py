@@ -32,6 +32,11 @@ def lstat(path: str) -> os.stat_result | None:
         return None
 
 
+def inode_of(found: os.stat_result) -> int:
+    """One number that tells a file from all others, on any disk."""
+    return found.st_dev << 64 | found.st_ino
+
+
 def is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
@@ -78,7 +83,7 @@ class Original:
 
     @property
     def inode(self) -> int:
-        return os.lstat(self.kept).st_ino
+        return inode_of(os.lstat(self.kept))
 
     @property
     def is_folder(self) -> bool:
@@ -99,6 +104,8 @@ class Original:
         if not os.path.exists(self._content):
             with _appearing_whole(self._content) as part:
                 _copy(self.kept, part)
+                with open(part, "rb") as copy:  # a copy that a power cut has emptied would do harm
+                    os.fsync(copy)
 
     def swap_for_empty_file(self, path: str) -> bool:
         """Spare the copy of a file that is about to be emptied. False if the script could tell.
@@ -130,7 +137,7 @@ class Original:
 
     @property
     def _is_copy(self) -> bool:
-        return os.path.basename(self.kept) != str(self.inode)
+        return os.path.basename(self.kept) != str(os.lstat(self.kept).st_ino)
 
     def put_back(self, path: str, in_place: bool = True) -> None:
         """Without `in_place`, changes to the kept inode stay, and `path` gets a copy as it was."""

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 
 import psutil
 
+from pipeline_checks.undo.original import inode_of
+
 _SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 _SECONDS_TO_DIE = 10
 
@@ -29,7 +31,7 @@ def written_by(processes: Iterable[psutil.Process], certainly: bool = False) -> 
     inodes = set()
     for path in paths:
         with contextlib.suppress(OSError):
-            inodes.add(os.stat(path).st_ino)
+            inodes.add(inode_of(os.stat(path)))
     return inodes
 
 

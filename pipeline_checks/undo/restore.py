@@ -107,6 +107,7 @@ class Restorer:
         )
         entries = self._without_others_changes(list(self._without_shared(everything, runs)))
         changed = {e.path for e in entries if e.original and self._needs_restoring(e)}
+        changed = {path for path in changed if not self._is_temporary(path)}
         staying = self._staying(entries, everything, changed, journal.runs[min(runs)].folders[0])
         self._undone.stayed = sorted(path for path in staying if not is_folder(path))
         undone = [entry for entry in entries if entry.path not in staying]
@@ -181,14 +182,16 @@ class Restorer:
             for entry in entries
             if entry.path in changed and not (entry.original and entry.original.is_folder)
         }
-        spoilt = {entry.spoils for entry in everything if entry.spoils}
-        # The working folder holds unrelated things, so its new subfolders are judged on their own.
-        spoilt |= {folder for folder in mixed if not is_within(start, folder)}
+        spoilt = {*changed, *(entry.spoils for entry in everything if entry.spoils)}
         staying = set()
         for entry in entries:
             path, stamp = entry.path, _stamp_in_place(entry.path)
-            if stamp and entry.stays in (True, stamp) and not self._is_temporary(path):
-                is_mixed = os.path.dirname(path) in mixed and not is_folder(path)
+            is_as_made = entry.stays is True or (entry.stays and entry.stays[:2] == stamp[:2])
+            if stamp and is_as_made and not self._is_temporary(path):
+                new = self.outermost_new(path)
+                # The working folder holds unrelated things, so a new folder there is not mixed.
+                is_apart = is_folder(new) and is_within(start, os.path.dirname(new))
+                is_mixed = os.path.dirname(new) in mixed and not is_apart
                 if not is_mixed and spoilt.isdisjoint(_with_folders(path)):
                     staying.add(path)
         # Empty folders would only make the script's `os.makedirs` fail next time.
@@ -200,7 +203,8 @@ class Restorer:
         if path.endswith(_LOCKS) or "/__pycache__/" in f"{path}/":
             return True
         outermost = self.outermost_new(path)
-        is_private = (found := lstat(outermost)) and not found.st_mode & 0o077
+        found = None if self._journal.entries[outermost].kept else lstat(outermost)
+        is_private = found and not found.st_mode & 0o077
         folders = ("/dev/shm", os.path.realpath(tempfile.gettempdir()))
         return bool(is_private) and os.path.dirname(outermost) in folders
 

@@ -18,15 +18,24 @@ Listing = dict[str, tuple[int, int] | None]
 
 def _listing(folder: str) -> Listing:
     found: Listing = {}
-    with contextlib.suppress(OSError), os.scandir(folder) as inside:
-        for each in inside:
-            if each.is_dir(follow_symlinks=False):
-                found[each.path] = None
-                continue
-            with contextlib.suppress(OSError):
-                status = each.stat(follow_symlinks=False)
-                found[each.path] = status.st_size, status.st_mtime_ns
-    return {path: state for path, state in found.items() if not path.endswith(_SKIPPED)}
+    with contextlib.suppress(OSError):
+        opened = os.open(folder, os.O_RDONLY)  # so that the folder's path is only looked up once
+        try:
+            for each in os.scandir(opened):
+                try:
+                    status = (
+                        None
+                        if each.is_dir(follow_symlinks=False)
+                        else each.stat(follow_symlinks=False)
+                    )
+                except FileNotFoundError:
+                    continue
+                found[each.name] = status and (status.st_size, status.st_mtime_ns)
+        finally:
+            os.close(opened)
+    for name in _SKIPPED:
+        found.pop(name, None)
+    return found
 
 
 class Snapshot:
@@ -36,14 +45,15 @@ class Snapshot:
         self._folders: dict[str, Listing] = {}
         waiting, stop = collections.deque([top]), time.monotonic() + _MOST_SECONDS
         while waiting and time.monotonic() < stop:
-            self._folders[waiting[0]] = found = _listing(waiting[0])
-            waiting.popleft()
-            waiting.extend(path for path, state in found.items() if state is None)
+            folder = waiting.popleft()
+            self._folders[folder] = found = _listing(folder)
+            waiting.extend(os.path.join(folder, name) for name in found if found[name] is None)
         self.is_whole = not waiting
 
     def changes(self) -> list[str]:
         """What was changed, removed or made since. A new folder stands for all that it holds."""
         changed = set()
         for folder, then in self._folders.items():
-            changed |= {path for path, _ in then.items() ^ _listing(folder).items()}
+            if (now := _listing(folder)) != then:
+                changed |= {os.path.join(folder, name) for name, _ in then.items() ^ now.items()}
         return sorted(changed)

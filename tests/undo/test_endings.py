@@ -133,7 +133,8 @@ def test_what_cannot_be_put_back_is_named_and_its_original_is_safe(project):
 
 
 def test_output_that_goes_to_a_file_is_kept(project):
-    (project / "it.py").write_text("print('hello', file=open('/dev/stdout', 'a'), flush=True)")
+    code = "print('hello', file=open('/dev/stdout', 'a'), flush=True); import os; os.remove('log')"
+    (project / "it.py").write_text(code)
     with (project / "log").open("a") as log:
         command = [sys.executable, "-m", "pipeline_checks", "it.py"]
         environment = os.environ | {"HOME": str(project.home)}

@@ -74,3 +74,9 @@ def test_no_lock_empty_folder_or_temporary_file_gets_in_the_next_runs_way(projec
     Path(tempfile.mkdtemp(), "x").touch()
     """
     assert new(project, code) == [] and not list(project.temp.iterdir())
+
+
+def test_a_cache_keeps_its_download_when_its_locks_and_its_index_are_put_back(project):
+    project.write(**{"cache__version": "1", "cache__hub__a.lock": "", "cache__hub__a": "old"})
+    code = "os.remove('cache/hub/a.lock'); open('cache/version', 'w'); open('cache/hub/b', 'w')"
+    assert new(project, code) == ["cache/hub/b"]

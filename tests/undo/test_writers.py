@@ -133,3 +133,16 @@ def test_files_on_another_file_system(project):
         project.run("shutil.move('a', sys.argv[1] + '/model.pt')", folder)
         assert Path(folder, "model.pt").read_text() == "trained"
         assert (project / "a").read_text() == "old"
+
+
+def test_threads_that_race_for_one_file_are_not_stopped(project):
+    code = """
+    import contextlib, threading
+    def race():
+        for _ in range(300):
+            with contextlib.suppress(FileNotFoundError):
+                open("a", "w").close(); os.replace("a", "b"); os.remove("b")
+    threads = [threading.Thread(target=race) for _ in range(4)]
+    train(); [each.start() for each in threads]; [each.join() for each in threads]
+    """
+    undoes(project, code, at_least="ab")
