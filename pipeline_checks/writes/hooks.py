@@ -188,15 +188,17 @@ _NATIVE: dict[tuple[str, str], Decoder] = {
 }
 
 
-def install(parent: Channel) -> None:
+def install(parent: Channel, sees_programs: bool = True) -> None:
+    events = _EVENTS | _LASTING_EVENTS if sees_programs else _EVENTS
+
     def announce(changes: Iterable[Change], may_come_later: bool) -> None:
         for change in changes:
             if not change.path.startswith(os.devnull):
                 parent.ask("change", change, may_come_later)
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if decode := _EVENTS.get(event) or _LASTING_EVENTS.get(event):
-            announce(decode(*arguments), event in _LASTING_EVENTS)
+        if event in events:
+            announce(events[event](*arguments), event in _LASTING_EVENTS)
 
     def before(decode: Decoder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(TypeError):  # it takes other arguments in this version
@@ -210,7 +212,8 @@ def install(parent: Channel) -> None:
     patches = Patches(lambda error: None, in_forks=True)
     for (module, name), decode in _NATIVE.items():
         patches.wrap_when_imported(module, name, functools.partial(before, decode))
-    patches.wrap_when_imported("multiprocessing.spawn", "get_preparation_data", prepare_worker)
+    if sees_programs:
+        patches.wrap_when_imported("multiprocessing.spawn", "get_preparation_data", prepare_worker)
     sys.addaudithook(on_event)
 
 

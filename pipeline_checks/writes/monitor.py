@@ -22,14 +22,20 @@ _SECONDS_FOR_A_CALL = 1  # a hook runs before the call, and cannot tell when it 
 _PROBE = b"pipeline-checks"
 
 
-def attach(descriptor: int) -> channel.Channel:
-    """From now on, this process and those it starts wait for the monitor before each change."""
+def attach(descriptor: int, is_timed: bool = False) -> channel.Channel:
+    """From now on, this process and those it starts wait for the monitor before each change.
+
+    Holding the calls of a `DataLoader`'s workers would slow it by up to a tenth. For a process that
+    is timed, the kernel lets those kinds of call through, and the hooks see them instead.
+    """
     parent = channel.Channel(descriptor)
     probe = ctypes.create_string_buffer(_PROBE)
     can_be_read = parent.ask("probe", os.getpid(), ctypes.addressof(probe))
-    if can_be_read and (listener := seccomp.install()) is not None:
+    if can_be_read and (listener := seccomp.install(is_timed)) is not None:
         parent.hand_over(listener)
         Patches(lambda error: None, in_forks=True).wrap(signal, "signal", _set_handler)
+        if is_timed:
+            hooks.install(parent, sees_programs=False)
     else:
         parent.ask("hooks")
         hooks.install(parent)

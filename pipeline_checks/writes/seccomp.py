@@ -23,19 +23,42 @@ from pipeline_checks.writes.change import WRITING, Change
 # From linux/seccomp.h, linux/filter.h and linux/prctl.h.
 _SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE, _CONTINUE = 1, 1 << 3, 1 << 5, 1
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_LOAD, _IF_EQUAL, _IF_GREATER, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 _RECEIVE, _SEND, _SET_FLAGS, _SYNC_WAKE_UP = 0xC0502100, 0xC0182101, 0x40082104, 1
 _NO_NEW_PRIVILEGES = 38
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
-_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
+_NUMBER_AT, _ARCHITECTURE_AT, _CALLER_AT, _ARGUMENTS_AT = 0, 4, 8, 16
+_LIBRARY_BYTES = 1 << 20
 _OLDEST_KERNEL = (5, 5)  # older ones can hold a call, but cannot let it go on
 
 
-def _instructions(machine: syscalls.Machine) -> Iterator[tuple[int, int, int, int]]:
+def _sparing_shared_memory() -> Iterator[tuple[int, int, int, int]]:
+    """Lets through the two calls with which a `DataLoader`'s worker hands over each tensor.
+
+    A filter cannot read a path. So this spares `unlink`, and `openat` with the flags of `shm_open`,
+    if they come from this process's C library. Another program has that at another address.
+    """
+    start = ctypes.cast(ctypes.CDLL(None).unlink, ctypes.c_void_p).value or 0
+    high, low = divmod(start, 1 << 32)
+    yield _LOAD, 0, 0, _CALLER_AT + 4
+    yield _IF_EQUAL, 0, 9, high
+    yield _LOAD, 0, 0, _CALLER_AT
+    yield _IF_GREATER, 0, 7, max(low - _LIBRARY_BYTES, 0)
+    yield _IF_GREATER, 6, 0, min(low + _LIBRARY_BYTES, (1 << 32) - 1)
+    yield _LOAD, 0, 0, _NUMBER_AT
+    yield _IF_EQUAL, 3, 0, syscalls.number_of("unlink")
+    yield _IF_EQUAL, 0, 3, syscalls.number_of("openat")
+    yield _LOAD, 0, 0, _ARGUMENTS_AT + 8 * 2
+    yield _IF_EQUAL, 0, 1, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW | os.O_CLOEXEC
+    yield _RETURN, 0, 0, _ALLOW
+
+
+def _instructions(machine: syscalls.Machine, is_timed: bool) -> Iterator[tuple[int, int, int, int]]:
     """The filter. Each has a code, how far to jump if true and if false, and a value."""
     yield _LOAD, 0, 0, _ARCHITECTURE_AT
     yield _IF_EQUAL, 1, 0, machine.architecture
     yield _RETURN, 0, 0, _ALLOW
+    yield from _sparing_shared_memory() if is_timed else ()
     yield _LOAD, 0, 0, _NUMBER_AT
     for number in syscalls.UNAVAILABLE:
         yield _IF_EQUAL, 0, 1, number
@@ -52,13 +75,13 @@ def _instructions(machine: syscalls.Machine) -> Iterator[tuple[int, int, int, in
     yield _RETURN, 0, 0, _ALLOW
 
 
-def install() -> int | None:
+def install(is_timed: bool) -> int | None:
     """Filter this process, and give the descriptor to listen on. None if the system cannot."""
     machine = syscalls.this_machine()
     version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
     if sys.platform != "linux" or machine is None or version < _OLDEST_KERNEL:
         return None
-    instructions = [struct.pack("HBBI", *each) for each in _instructions(machine)]
+    instructions = [struct.pack("HBBI", *each) for each in _instructions(machine, is_timed)]
     code = ctypes.create_string_buffer(b"".join(instructions))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
     libc = ctypes.CDLL(None)

@@ -93,6 +93,11 @@ def this_machine() -> Machine | None:
     return Machine(architecture, seccomp, calls)
 
 
+def number_of(name: str) -> int:
+    """For a call that this machine does not have, it is a number that no call has."""
+    return _TABLE[name][_MACHINES[os.uname().machine][0]] or 0xFFFF  # type: ignore[return-value]
+
+
 def decode(thread: int, number: int, values: Sequence[int]) -> list[Change]:
     """What a held call is going to change. Raises `OSError` if the thread cannot be read."""
     machine = this_machine()

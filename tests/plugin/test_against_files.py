@@ -50,9 +50,19 @@ def test_the_ref_writes_to_its_own_copy(with_data):
     with_data(ONLY_AT_THE_REF).assert_outcomes(passed=1)
 
 
-def test_a_write_by_the_working_trees_own_path_is_refused_and_named(with_data, repository):
-    result = with_data(f"open({str(repository.path / 'data/rows.txt')!r}, 'w')\n")
-    assert result.ret and "was kept from changing data/rows.txt" in result.stdout.str()
+@pytest.mark.parametrize(
+    "call",
+    [
+        "assert not ctypes.CDLL(None).truncate(path.encode(), 0)",
+        "os.remove(path)",
+        "tempfile.mkstemp(dir=os.path.dirname(path))",
+        "subprocess.run(['unlink', path], check=True)",
+    ],
+)
+def test_a_write_by_the_working_trees_own_path_is_refused_and_named(with_data, repository, call):
+    path = str(repository.path / "data/rows.txt")
+    result = with_data(f"import ctypes, os, subprocess, tempfile\npath = {path!r}\n{call}\n")
+    assert result.ret and "was kept from changing data/" in result.stdout.str()
 
 
 def test_features_that_both_sides_write_are_compared(repository):

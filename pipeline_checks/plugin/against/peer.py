@@ -105,7 +105,7 @@ def last_line(text: str) -> str:
 
 def main() -> None:
     orders = pickle.loads(Path(sys.argv[1]).read_bytes())
-    monitor.attach(orders["writes"])
+    monitor.attach(orders["writes"], is_timed=True)
     redirect = Redirect(
         Path(orders["repository"]), Path(orders["tree"]), orders["copies"], orders["own_files"]
     )
