@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install
 OLDEST = "tensorflow==2.16.*" "numpy==1.26.*" "pytest==8.1.*" "pyarrow==24.*"
 
-QUICK = tests/adapters tests/api tests/checks tests/tracing tests/values tests/test_help.py \
+QUICK = tests/loaders tests/api tests/checks tests/tracing tests/values tests/test_help.py \
 	tests/recording/test_leaves.py tests/recording/test_stored.py tests/recording/test_structures.py
 
 .PHONY: demo quick test lint bench test-oldest test-newest

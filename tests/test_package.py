@@ -16,9 +16,11 @@ LAYERS = [
     "core",
     "writes",
     "undo",
-    "adapters",
+    "loaders",
     "recording",
+    "reading",
     "checks",
+    "values",
     "timing",
     "report",
     "watching",
@@ -73,7 +75,7 @@ def test_imports_go_one_way():
             if package == "pipeline_checks" and inside:
                 assert LAYERS.index(inside[0]) <= LAYERS.index(layer), (path, inside)
             assert package not in FRAMEWORKS or layer in (
-                "adapters",
+                "loaders",
                 "timing",
                 "command",
                 "plugin",

@@ -1,6 +1,5 @@
 """Every public name."""
 
-from pipeline_checks.adapters.session import from_session
 from pipeline_checks.api.auditing import assert_healthy, audit
 from pipeline_checks.api.contents import assert_aligned, assert_batch_spec, assert_on_device
 from pipeline_checks.api.counts import (
@@ -28,7 +27,8 @@ from pipeline_checks.api.several import (
 from pipeline_checks.api.watching import watch
 from pipeline_checks.checks.spec import Spec
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, Unchecked
-from pipeline_checks.recording import Recording
+from pipeline_checks.loaders.session import from_session
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.report.result import Report
 from pipeline_checks.timing.comparing import compare
 from pipeline_checks.timing.graphs import assert_no_graph_growth

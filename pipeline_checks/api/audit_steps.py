@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from pipeline_checks.adapters.models import facts_of
 from pipeline_checks.api.reading import (
     Check,
     Key,
@@ -24,8 +23,10 @@ from pipeline_checks.checks.observed import Hints, Observed, Result, Role, named
 from pipeline_checks.core import arguments, settings
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.faults import AUDIT_CODES
-from pipeline_checks.recording import Plan, Recording
+from pipeline_checks.loaders.models import facts_of
 from pipeline_checks.recording.budget import Budget
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.report import publishing
 from pipeline_checks.report.result import Report
 

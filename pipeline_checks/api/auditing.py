@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.training import EPOCHS, Training, trainings_of
 from pipeline_checks.api.audit_steps import run_audit
 from pipeline_checks.api.reading import (
     Key,
@@ -17,6 +16,7 @@ from pipeline_checks.checks.custom import UserCheck
 from pipeline_checks.core import events, scope, settings
 from pipeline_checks.core.findings import PipelineAssertionError, public
 from pipeline_checks.core.help import with_shared_arguments
+from pipeline_checks.loaders.training import EPOCHS, Training, trainings_of
 from pipeline_checks.report.result import Report
 
 _STEPS_OF_A_STREAM = 500  # make an epoch where only the trainer's max_steps ends the data

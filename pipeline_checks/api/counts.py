@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipeline_checks.adapters import adapter_for, is_factory
 from pipeline_checks.api.reading import Key, Reading, budget_of, require, source_of
 from pipeline_checks.checks import length, sampled
 from pipeline_checks.checks.observed import Hints, Observed, Results
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
-from pipeline_checks.recording import Recording
+from pipeline_checks.loaders import adapter_for, is_factory
+from pipeline_checks.recording.recording import Recording
 
 
 @public

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import as_array
 from pipeline_checks.api.reading import Key, Reading, budget_of, conclude, examine, nothing, require
 from pipeline_checks.checks import agreement, learning
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import Finding, public
-from pipeline_checks.recording import Plan, Recording
-from pipeline_checks.recording.data import Place
+from pipeline_checks.loaders.fingerprint import as_array
+from pipeline_checks.recording.epochs import Place
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 
 
 def _plan(pipeline: Any, reading: Reading, epochs: int, visit: Callable[..., None]) -> Plan:

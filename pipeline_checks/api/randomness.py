@@ -16,7 +16,8 @@ from pipeline_checks.api.reading import (
 from pipeline_checks.checks import augmentation, sampled
 from pipeline_checks.checks.observed import Hints, Observed, Results, Role
 from pipeline_checks.core.findings import Finding, public
-from pipeline_checks.recording import Plan, Recording
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 
 
 def _comparing_epochs(reading: Reading, pipeline: Any, **more: Any) -> Plan:

@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters import adapter_for, is_factory
 from pipeline_checks.api.sampling import read_in_time
 from pipeline_checks.checks import length, sampled
 from pipeline_checks.checks.observed import Hints, MoreEpochs, Observed, Result, Role
 from pipeline_checks.core import scope
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, Unchecked, public
-from pipeline_checks.recording import Plan, Recording
+from pipeline_checks.loaders import adapter_for, is_factory
+from pipeline_checks.reading.deadline import Deadline, Stalled
+from pipeline_checks.reading.ending import given_up
 from pipeline_checks.recording.budget import Budget
-from pipeline_checks.recording.deadline import Deadline, Stalled
-from pipeline_checks.recording.ending import given_up
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.recording.source import Source
 from pipeline_checks.report import publishing
 

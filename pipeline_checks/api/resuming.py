@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pipeline_checks.adapters import adapter_for, handing_over, is_factory
-from pipeline_checks.adapters.base import Adapter, Structure
-from pipeline_checks.adapters.fingerprint import fingerprints
 from pipeline_checks.api.reading import budget_of, conclude, read_whole
 from pipeline_checks.checks.observed import blamed, suspect_for
 from pipeline_checks.core import arguments
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, Unchecked, public
-from pipeline_checks.recording import Plan, ending
-from pipeline_checks.recording.data import Place
-from pipeline_checks.recording.deadline import Deadline, Stalled, closing
+from pipeline_checks.loaders import adapter_for, handing_over, is_factory
+from pipeline_checks.loaders.adapter import Adapter, Structure
+from pipeline_checks.loaders.fingerprint import fingerprints
+from pipeline_checks.reading import ending
+from pipeline_checks.reading.deadline import Deadline, Stalled, closing
+from pipeline_checks.recording.epochs import Place
 from pipeline_checks.recording.layout import Path, name_of, output_leaves
+from pipeline_checks.recording.plan import Plan
 
 _END = object()
 _SAVE_ALL = "seed every shuffle, and save the position, the epoch and every random generator."

@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.base import Selection
-from pipeline_checks.adapters.fingerprint import scramble
 from pipeline_checks.checks.identity import Identity, exact_identity, traced_ids
 from pipeline_checks.checks.tally import among, matched
-from pipeline_checks.recording import Plan, Recording, read
+from pipeline_checks.loaders.adapter import Selection
+from pipeline_checks.loaders.fingerprint import scramble
+from pipeline_checks.reading.loop import read
 from pipeline_checks.recording.budget import Trial
-from pipeline_checks.recording.data import Shortcut
 from pipeline_checks.recording.layout import looks_like_label
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording, Shortcut
 
 _SHARE_FOR_IDS = 0.7  # of the time that the trial has left
 _SHARE_FOR_VALUES = 0.8  # of what is left then; the pace is an estimate, and workers must start

@@ -21,7 +21,8 @@ from pipeline_checks.checks.observed import Observed, Results
 from pipeline_checks.checks.same_data.differences import Tolerance
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
-from pipeline_checks.recording import Plan, Recording
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 
 _NAMES = ("the first pipeline", "the second")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipeline_checks.adapters.arrays import ArraysAdapter, are_arrays, is_nest_of_arrays
 from pipeline_checks.core import arguments
+from pipeline_checks.loaders.arrays import ArraysAdapter, are_arrays, is_nest_of_arrays
 
 
 def splits(

@@ -7,14 +7,14 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, Self
 
-from pipeline_checks.adapters.training import Training
 from pipeline_checks.api.audit_steps import accepted_codes
 from pipeline_checks.api.auditing import audit_training
 from pipeline_checks.checks.sampled import MORE_TIME
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import Finding, Unchecked, public
 from pipeline_checks.core.patches import Patches
-from pipeline_checks.recording import Recording
+from pipeline_checks.loaders.training import Training
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.report.result import Report
 from pipeline_checks.watching import keras, seen, tensorflow, torch
 from pipeline_checks.watching.seen import Seen

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import as_array, fingerprints
 from pipeline_checks.core.display import listing
+from pipeline_checks.loaders.fingerprint import as_array, fingerprints
 from pipeline_checks.recording.layout import name_of, output_leaves
 
 

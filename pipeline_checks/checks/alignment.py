@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import combine
 from pipeline_checks.checks import pairing
 from pipeline_checks.checks.observed import KEY, Observed, Results, suspect_for
 from pipeline_checks.checks.tally import among, distinct, matched, signature, tally
 from pipeline_checks.core.display import MAX_OFFENDERS, count, listing
 from pipeline_checks.core.findings import Finding, Unchecked
-from pipeline_checks.recording.data import Epoch, Leaf, step_of
+from pipeline_checks.loaders.fingerprint import combine
+from pipeline_checks.recording.epochs import Epoch, Leaf, step_of
 from pipeline_checks.recording.information import Information
 from pipeline_checks.recording.layout import Path
 

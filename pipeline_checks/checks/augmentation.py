@@ -15,7 +15,7 @@ from pipeline_checks.checks.tally import among, distinct, matched, signature
 from pipeline_checks.core.display import count
 from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, Unchecked
-from pipeline_checks.recording.data import Leaf
+from pipeline_checks.recording.epochs import Leaf
 
 _CODE = "frozen-augmentation"
 _RAREST = 0.05  # a transform applied at least this often is told from none

@@ -7,7 +7,7 @@ from collections import Counter
 from pipeline_checks.checks.observed import Observed, Results, suspect_for
 from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.findings import Finding
-from pipeline_checks.recording.data import Leaf, Place
+from pipeline_checks.recording.epochs import Leaf, Place
 from pipeline_checks.recording.layout import name_of
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import as_array
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding
-from pipeline_checks.recording.data import Place
+from pipeline_checks.loaders.fingerprint import as_array
+from pipeline_checks.recording.epochs import Place
 
 _LONGEST_REASON = 600
 UserCheck = Callable[[Any], object]

@@ -15,7 +15,10 @@ from pipeline_checks.checks import (
     skew,
 )
 from pipeline_checks.checks.observed import Observed, Result, Results, Role, suspect_for
-from pipeline_checks.checks.values import (
+from pipeline_checks.core.display import count
+from pipeline_checks.core.faults import AUDIT_CODES, FAULTS, FROZEN_ORDER, ORDER
+from pipeline_checks.core.findings import Finding, Unchecked
+from pipeline_checks.values import (
     classes,
     columns,
     copies,
@@ -27,9 +30,6 @@ from pipeline_checks.checks.values import (
     targets,
     text,
 )
-from pipeline_checks.core.display import count
-from pipeline_checks.core.faults import AUDIT_CODES, FAULTS, FROZEN_ORDER, ORDER
-from pipeline_checks.core.findings import Finding, Unchecked
 
 Check = Callable[[Observed], Results]
 _SPLITS = ("the training data", "the validation data")

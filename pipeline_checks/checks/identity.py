@@ -11,8 +11,9 @@ import numpy as np
 
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.tally import among, distinct
-from pipeline_checks.recording.data import Epoch, Recording
+from pipeline_checks.recording.epochs import Epoch
 from pipeline_checks.recording.layout import Path
+from pipeline_checks.recording.recording import Recording
 
 View = Callable[[Epoch], np.ndarray]
 """From an epoch to one number for each of its samples."""

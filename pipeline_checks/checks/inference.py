@@ -12,9 +12,10 @@ import numpy as np
 
 from pipeline_checks.checks.identity import Identity, Kind
 from pipeline_checks.checks.tally import among, distinct, signature, tally
-from pipeline_checks.recording.data import ALL_LEAVES, Epoch, Recording
+from pipeline_checks.recording.epochs import ALL_LEAVES, Epoch
 from pipeline_checks.recording.information import Information
 from pipeline_checks.recording.layout import Path
+from pipeline_checks.recording.recording import Recording
 
 _RECURS = 0.3  # a flip on each axis leaves a quarter of the samples as they were
 _SLACK = 0.02  # a dropped last batch makes this share of the next epoch new

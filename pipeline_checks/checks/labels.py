@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import numbers_of
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.observed import Observed
 from pipeline_checks.checks.passes import Pass
 from pipeline_checks.checks.repeats import repeats_batches
 from pipeline_checks.checks.tally import distinct
-from pipeline_checks.recording.data import Leaf
+from pipeline_checks.loaders.fingerprint import numbers_of
+from pipeline_checks.recording.epochs import Leaf
 
 _MOST_SAMPLES = 200_000
 _FEWEST_LENGTHS = 4

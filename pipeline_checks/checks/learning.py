@@ -7,7 +7,7 @@ import numpy as np
 from pipeline_checks.checks.observed import Results
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, Unchecked
-from pipeline_checks.recording.data import Place
+from pipeline_checks.recording.epochs import Place
 
 _FEWEST_STEPS = 6
 _STANDARD_ERRORS = 5

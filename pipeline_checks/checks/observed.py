@@ -12,18 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.base import Structure, Suspect
-from pipeline_checks.adapters.models import ModelFacts
-from pipeline_checks.adapters.origin import Origin
-from pipeline_checks.adapters.probe import Leaves, Stage
 from pipeline_checks.checks.identity import Identity, Kind, View, exact_identity
 from pipeline_checks.checks.inference import content_identity
 from pipeline_checks.checks.passes import Pass, passes_of
 from pipeline_checks.checks.tally import among
 from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.findings import Finding, Unchecked, finding_of
-from pipeline_checks.recording.data import Leaf, Recording
+from pipeline_checks.loaders.adapter import Structure, Suspect
+from pipeline_checks.loaders.models import ModelFacts
+from pipeline_checks.loaders.origin import Origin
+from pipeline_checks.loaders.probe import Leaves, Stage
+from pipeline_checks.recording.epochs import Leaf
 from pipeline_checks.recording.layout import Path, looks_like_label
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.recording.source import Source
 
 Result = Finding | Unchecked

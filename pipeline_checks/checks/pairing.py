@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline_checks.adapters.origin import Origin, Pairing, Store, as_path
 from pipeline_checks.checks.observed import Observed, suspect_for
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding
+from pipeline_checks.loaders.origin import Origin, Pairing, Store, as_path
 
 _CODE = "misaligned"
 _SORT_BOTH = "sort both lists by the same key, or derive each file's name from its partner's."

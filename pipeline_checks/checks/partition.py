@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import combine
 from pipeline_checks.checks import coverage, sampled
 from pipeline_checks.checks.observed import KEY, Observed, Result, Results
 from pipeline_checks.checks.passes import Pass, epochs_as_passes
@@ -16,8 +15,10 @@ from pipeline_checks.checks.tally import among, distinct, signature, tally
 from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, Unchecked, finding_of
-from pipeline_checks.recording.data import Column, Epoch, Recording
+from pipeline_checks.loaders.fingerprint import combine
+from pipeline_checks.recording.epochs import Column, Epoch
 from pipeline_checks.recording.inputs import stored_fingerprints
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.recording.references import references_of
 from pipeline_checks.recording.source import Source
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import numbers_of
 from pipeline_checks.checks.identity import Identity, View
 from pipeline_checks.checks.tally import distinct
 from pipeline_checks.core.display import listing
-from pipeline_checks.recording.data import Epoch, Leaf, Place, Recording, step_of
+from pipeline_checks.loaders.fingerprint import numbers_of
+from pipeline_checks.recording.epochs import Epoch, Leaf, Place, step_of
 from pipeline_checks.recording.layout import Path
+from pipeline_checks.recording.recording import Recording
 
 _MOST_PASSES = 128
 _SHIFTS_TRIED = 20

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pipeline_checks.checks.observed import Observed, Results
 from pipeline_checks.core.display import listing
-from pipeline_checks.recording.data import Place
+from pipeline_checks.recording.epochs import Place
 
 
 def parse_devices(device: object) -> list[tuple[str, str | None]]:

@@ -7,7 +7,6 @@ import math
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import scramble
 from pipeline_checks.checks import offenders
 from pipeline_checks.checks.identity import Kind
 from pipeline_checks.checks.observed import KEY, Observed, Result, Role, suspect_for
@@ -16,6 +15,7 @@ from pipeline_checks.checks.tally import Tally, among, batch_signatures, distinc
 from pipeline_checks.core.display import count
 from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, Unchecked
+from pipeline_checks.loaders.fingerprint import scramble
 from pipeline_checks.recording.inputs import stored_fingerprints
 
 _COLLAPSED = 0.1  # drawing with replacement still reaches 63% of the samples

@@ -13,7 +13,8 @@ from pipeline_checks.checks.tally import among, signature
 from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, Unchecked
-from pipeline_checks.recording.data import Epoch, Leaf, Place, Recording, step_of
+from pipeline_checks.recording.epochs import Epoch, Leaf, Place, step_of
+from pipeline_checks.recording.recording import Recording
 
 _MOST_MASK_VALUES = 8
 

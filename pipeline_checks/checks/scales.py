@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline_checks.checks import chance
-from pipeline_checks.recording.data import Leaf, Samples
+from pipeline_checks.recording.epochs import Leaf, Samples
 from pipeline_checks.recording.information import as_table
 
 FEWEST = 4

@@ -13,7 +13,7 @@ from pipeline_checks.checks.scales import Difference
 from pipeline_checks.checks.tally import among, signature
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.findings import Finding, Unchecked, finding_of
-from pipeline_checks.recording.data import Leaf
+from pipeline_checks.recording.epochs import Leaf
 
 _SAMPLES_COMPARED = 2000
 _UNCHANGED = 0.7  # with fewer of its samples coming again, a leaf is augmented

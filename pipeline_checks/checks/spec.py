@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters import fields_of
-from pipeline_checks.adapters.fingerprint import refuse_deep
 from pipeline_checks.checks.observed import Observed, Results
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.findings import Finding
-from pipeline_checks.recording.data import Leaf, Place
+from pipeline_checks.loaders.dispatch import fields_of
+from pipeline_checks.loaders.fingerprint import refuse_deep
+from pipeline_checks.recording.epochs import Leaf, Place
 from pipeline_checks.recording.layout import Path, name_of
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import scramble
+from pipeline_checks.loaders.fingerprint import scramble
 
 _AT_ONCE = 1 << 19
 _PARTS = 32

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import Rows, combine, fingerprints
 from pipeline_checks.checks.tally import among
+from pipeline_checks.loaders.fingerprint import Rows, combine, fingerprints
 
 _RUN_VALUES = 8  # so many measurements in a row do not agree by chance
 _RUN_TOKENS = 24  # about a sentence

@@ -13,9 +13,11 @@ import pickle
 import time
 from typing import Any
 
-from pipeline_checks.adapters.origin import Origin
-from pipeline_checks.adapters.training import Training
-from pipeline_checks.recording import Plan, Recording, read
+from pipeline_checks.loaders.origin import Origin
+from pipeline_checks.loaders.training import Training
+from pipeline_checks.reading.loop import read
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 
 _CHUNK_BYTES = 4 << 20  # the store refuses values of over 8 MiB
 _CONNECT_SECONDS = 30

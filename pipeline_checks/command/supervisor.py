@@ -11,15 +11,15 @@ import traceback
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
-from pipeline_checks.adapters import adapter_for
-from pipeline_checks.adapters.training import EPOCHS, Training
 from pipeline_checks.api.watching import NO_TRAINING, install, report_of, with_errors
 from pipeline_checks.checks import order
 from pipeline_checks.checks.observed import MoreEpochs, Observed
 from pipeline_checks.command import ranks
 from pipeline_checks.command.job import Parent
 from pipeline_checks.core.display import count
-from pipeline_checks.recording import progress
+from pipeline_checks.loaders import adapter_for
+from pipeline_checks.loaders.training import EPOCHS, Training
+from pipeline_checks.reading import progress
 from pipeline_checks.report.result import Report
 from pipeline_checks.watching import seen, variables
 from pipeline_checks.watching.passes import Pass, joined

@@ -70,7 +70,7 @@ def device_for(request: pytest.FixtureRequest) -> Device:
     if kind not in _KINDS:
         raise ValueError(f"pipeline_device is {kind!r}; pass 'cpu' or 'gpu'.")
     if kind == "gpu":
-        from pipeline_checks.adapters import devices
+        from pipeline_checks.loaders import devices
 
         if reason := devices.missing():
             if request.config.option.pipeline_require_gpu:

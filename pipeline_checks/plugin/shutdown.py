@@ -23,7 +23,7 @@ class Shutdown:
         try:
             return (yield)
         finally:
-            deadline = sys.modules.get("pipeline_checks.recording.deadline")
+            deadline = sys.modules.get("pipeline_checks.reading.deadline")
             if self._session is not None and deadline is not None and deadline.abandoned():
                 _exit(int(self._session.exitstatus))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from pipeline_checks.adapters.base import LeftOut
 from pipeline_checks.core import arguments
+from pipeline_checks.loaders.adapter import LeftOut
 
 _READING_SHARE = 0.8  # judging what was read takes time too
 _LEAST_GRACE = 1.0

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import Rows, combine, fingerprints
-from pipeline_checks.recording.data import Leaf, Samples
-from pipeline_checks.recording.observers.base import flattened
-from pipeline_checks.recording.observers.reservoir import take
-from pipeline_checks.recording.observers.statistics import changes_of
+from pipeline_checks.loaders.fingerprint import Rows, combine, fingerprints
+from pipeline_checks.recording.epochs import Leaf, Samples
+from pipeline_checks.recording.summaries.base import flattened
+from pipeline_checks.recording.summaries.reservoir import take
+from pipeline_checks.recording.summaries.statistics import changes_of
 
 _SAMPLES_LOOKED_AT = 512
 _COLUMNS_AT_ONCE = 1024

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters import tensor_of
-from pipeline_checks.adapters.fingerprint import Rows, as_rows, combine, fingerprints
-from pipeline_checks.adapters.origin import Column, Origin, Store, as_path
-from pipeline_checks.recording.data import Epoch, Leaf, Place, Samples
+from pipeline_checks.loaders.dispatch import tensor_of
+from pipeline_checks.loaders.fingerprint import Rows, as_rows, combine, fingerprints
+from pipeline_checks.loaders.origin import Column, Origin, Store, as_path
+from pipeline_checks.recording.epochs import Epoch, Leaf, Place, Samples
 from pipeline_checks.recording.information import Information
 from pipeline_checks.recording.layout import looks_like_label
-from pipeline_checks.recording.observers.shapes import dtype_of
-from pipeline_checks.recording.observers.statistics import changes_of
+from pipeline_checks.recording.summaries.shapes import dtype_of
+from pipeline_checks.recording.summaries.statistics import changes_of
 
 _FEWEST_INTEGERS = 8  # fewer may be indices, which each split counts from 0
 _FEWEST_WORDS = 4  # fewer may be a name, which each split can use for a file of its own

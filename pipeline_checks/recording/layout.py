@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters import fields_of, tensor_of
-from pipeline_checks.adapters.base import Structure, Tensor
-from pipeline_checks.adapters.fingerprint import refuse_deep
+from pipeline_checks.loaders.adapter import Structure, Tensor
+from pipeline_checks.loaders.dispatch import fields_of, tensor_of
+from pipeline_checks.loaders.fingerprint import refuse_deep
 
 Path = tuple[Any, ...]
 _SCALARS = (str, bytes, os.PathLike, numbers.Number, np.number, np.bool_, np.datetime64, type(None))

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pipeline_checks.adapters.base import Selection
 from pipeline_checks.core import arguments
+from pipeline_checks.loaders.adapter import Selection
 from pipeline_checks.recording.budget import Budget
-from pipeline_checks.recording.data import Place
+from pipeline_checks.recording.epochs import Padding, Place
 from pipeline_checks.recording.layout import Path
-from pipeline_checks.recording.padding import Padding
 
 LOOPS = (None, "keras", "restart", "stream")
 Detail = Literal["count", "identity", "values", "ranges"]

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.base import Structure
-from pipeline_checks.adapters.fingerprint import Rows, combine, fingerprints, key_fingerprints
-from pipeline_checks.adapters.origin import Origin, Trace
 from pipeline_checks.core.findings import Finding
-from pipeline_checks.recording.data import Column, Epoch, Leaf, Place, Recording, Samples
+from pipeline_checks.loaders.adapter import Structure
+from pipeline_checks.loaders.fingerprint import Rows, combine, fingerprints, key_fingerprints
+from pipeline_checks.loaders.origin import Origin, Trace
+from pipeline_checks.recording.epochs import Column, Epoch, Leaf, Place, Samples
 from pipeline_checks.recording.information import Information
 from pipeline_checks.recording.layout import Layout, Path, has_samples, output_leaves
-from pipeline_checks.recording.observers.aliasing import Aliasing
-from pipeline_checks.recording.observers.base import (
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
+from pipeline_checks.recording.replay import replayed
+from pipeline_checks.recording.summaries.aliasing import Aliasing
+from pipeline_checks.recording.summaries.base import (
     Batch,
     Buffer,
     Chunk,
@@ -23,15 +26,13 @@ from pipeline_checks.recording.observers.base import (
     bytes_of,
     joined,
 )
-from pipeline_checks.recording.observers.fingerprints import Fingerprints
-from pipeline_checks.recording.observers.ids import Ids
-from pipeline_checks.recording.observers.reservoir import Reservoir
-from pipeline_checks.recording.observers.shapes import Shapes
-from pipeline_checks.recording.observers.splits import SplitSummaries
-from pipeline_checks.recording.observers.statistics import Statistics
-from pipeline_checks.recording.observers.table import Table
-from pipeline_checks.recording.plan import Plan
-from pipeline_checks.recording.replay import replayed
+from pipeline_checks.recording.summaries.fingerprints import Fingerprints
+from pipeline_checks.recording.summaries.ids import Ids
+from pipeline_checks.recording.summaries.reservoir import Reservoir
+from pipeline_checks.recording.summaries.shapes import Shapes
+from pipeline_checks.recording.summaries.splits import SplitSummaries
+from pipeline_checks.recording.summaries.statistics import Statistics
+from pipeline_checks.recording.summaries.table import Table
 
 _CHUNK_BYTES = 1 << 19  # a chunk of this size stays in the processor's cache
 _CHUNK_SAMPLES = 8192

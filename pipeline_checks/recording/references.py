@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from pipeline_checks.adapters.origin import Column, Origin, Store, as_path
+from pipeline_checks.loaders.origin import Column, Origin, Store, as_path
 from pipeline_checks.recording.inputs import input_columns, some_rows, values_of
 
 _UNIQUE = 0.9

@@ -6,8 +6,8 @@ import dataclasses
 
 import numpy as np
 
-from pipeline_checks.recording.data import Column, Epoch, Samples
-from pipeline_checks.recording.observers.table import TableColumn
+from pipeline_checks.recording.epochs import Column, Epoch, Samples
+from pipeline_checks.recording.summaries.table import TableColumn
 
 
 def replayed(first: Epoch, later: Epoch) -> Epoch:

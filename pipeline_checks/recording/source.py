@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.base import SparseRow
-from pipeline_checks.adapters.fingerprint import (
+from pipeline_checks.loaders.adapter import SparseRow
+from pipeline_checks.loaders.fingerprint import (
     Rows,
     as_rows,
     combine,
     fingerprints,
     key_fingerprints,
 )
-from pipeline_checks.recording.data import ALL_LEAVES, Leaf, Recording
+from pipeline_checks.recording.epochs import ALL_LEAVES, Leaf
 from pipeline_checks.recording.layout import Layout, Path, name_of
-from pipeline_checks.recording.observers.base import Buffer
-from pipeline_checks.recording.padding import unpadded
+from pipeline_checks.recording.recording import Recording
+from pipeline_checks.recording.summaries.base import Buffer
+from pipeline_checks.recording.summaries.fingerprints import unpadded
 
 _CHUNK_ROWS = 1 << 16
 _CHUNK_VALUES = 1 << 21

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.checks import evidence, leaf_kinds
 from pipeline_checks.checks.observed import Observed
-from pipeline_checks.checks.values import classes, coordinates, evidence, kinds
 from pipeline_checks.core.events import Record
 from pipeline_checks.core.findings import Example
-from pipeline_checks.recording.data import Leaf
+from pipeline_checks.recording.epochs import Leaf
+from pipeline_checks.values import classes, coordinates
 
 _PICTURES, _TEXTS = 12, 4
 _SIDE = 160
@@ -25,7 +26,7 @@ _OUTLINE = (0, 255, 120)
 
 
 def data(pipelines: Sequence[tuple[str, Observed]], with_samples: bool) -> Record | None:
-    readable = [(name, each) for name, each in pipelines if len(kinds.kept(each))]
+    readable = [(name, each) for name, each in pipelines if len(leaf_kinds.kept(each))]
     if not readable:
         return None
     splits = [
@@ -36,7 +37,10 @@ def data(pipelines: Sequence[tuple[str, Observed]], with_samples: bool) -> Recor
 
 
 def _samples(observed: Observed) -> list[Record]:
-    kept, most = len(kinds.kept(observed)), _PICTURES if kinds.pictures(observed) else _TEXTS
+    kept, most = (
+        len(leaf_kinds.kept(observed)),
+        _PICTURES if leaf_kinds.pictures(observed) else _TEXTS,
+    )
     chosen = np.linspace(0, kept - 1, min(most, kept)).astype(int).tolist()
     return cards([evidence.example(observed, index) for index in chosen])
 
@@ -58,7 +62,7 @@ def _leaves(observed: Observed) -> list[list[str]]:
 
 
 def _range(observed: Observed, leaf: Leaf) -> str:
-    samples = kinds.arrays(observed, leaf) if leaf.numeric else []
+    samples = leaf_kinds.arrays(observed, leaf) if leaf.numeric else []
     values = np.real(np.concatenate([np.ravel(each) for each in samples] or [np.empty(0)])).astype(
         float
     )
@@ -70,7 +74,7 @@ def _classes(pipelines: Sequence[tuple[str, Observed]], with_names: bool) -> lis
     """A header, and a row for each class."""
     counts, names = {}, {}
     for name, observed in pipelines:
-        if leaf := kinds.class_leaf(observed):
+        if leaf := leaf_kinds.class_leaf(observed):
             counts[name] = classes.class_counts(observed, leaf)
             names.update(classes.class_names(observed, leaf))
     values = sorted({value for each in counts.values() for value in each})

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import numbers_of
 from pipeline_checks.checks.labels import label_leaves
 from pipeline_checks.checks.observed import Observed
-from pipeline_checks.recording.data import Leaf
+from pipeline_checks.loaders.fingerprint import numbers_of
+from pipeline_checks.recording.epochs import Leaf
 
 _PANELS = 4
 _POINTS = 1000

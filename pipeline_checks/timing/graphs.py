@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline_checks.adapters import call_factory
 from pipeline_checks.core import arguments
 from pipeline_checks.core.display import count, listing, size
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
+from pipeline_checks.loaders import call_factory
 
 _LARGE_CONSTANT_BYTES = 4096
 

@@ -18,13 +18,14 @@ from typing import Any
 import numpy as np
 import psutil
 
-from pipeline_checks.adapters import call_factory, is_factory, takes_epoch
 from pipeline_checks.core import arguments
 from pipeline_checks.core.display import count, listing, size
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
-from pipeline_checks.recording import Plan, Recording, read
-from pipeline_checks.recording.ending import given_up
-from pipeline_checks.recording.loop import EpochLoop
+from pipeline_checks.loaders import call_factory, is_factory, takes_epoch
+from pipeline_checks.reading.ending import given_up
+from pipeline_checks.reading.loop import EpochLoop, read
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 
 _SAMPLE_SECONDS = 0.01
 _GROWTH_BYTES = 2**20

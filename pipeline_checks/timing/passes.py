@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from time import monotonic, perf_counter
 from typing import Any
 
-from pipeline_checks.adapters.base import Adapter
-from pipeline_checks.adapters.devices import Destination
-from pipeline_checks.recording.deadline import closing
-from pipeline_checks.recording.supply import Supply
+from pipeline_checks.loaders.adapter import Adapter
+from pipeline_checks.loaders.devices import Destination
+from pipeline_checks.reading.deadline import closing
+from pipeline_checks.reading.supply import Supply
 from pipeline_checks.timing import host
 from pipeline_checks.timing.load import Meter, Round
 

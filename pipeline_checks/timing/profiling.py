@@ -8,9 +8,9 @@ import sys
 import time
 from typing import Any
 
-from pipeline_checks.adapters import call_factory, is_factory
 from pipeline_checks.core import arguments, events
 from pipeline_checks.core.findings import public
+from pipeline_checks.loaders import call_factory, is_factory
 from pipeline_checks.timing.rounds import measuring
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.result import Profile

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from pipeline_checks.recording.progress import Progress
+from pipeline_checks.reading.progress import Progress
 from pipeline_checks.timing import host
 from pipeline_checks.timing.cutting import Entrant, samples_per_round
 from pipeline_checks.timing.load import Round

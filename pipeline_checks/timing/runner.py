@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters import is_factory
-from pipeline_checks.adapters.devices import Destination
 from pipeline_checks.checks.observed import Observed
 from pipeline_checks.checks.same_data import keeping_all
 from pipeline_checks.checks.tally import signature
 from pipeline_checks.core import arguments
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
-from pipeline_checks.recording import Plan, Recording, read, record
-from pipeline_checks.recording.data import Epoch
-from pipeline_checks.recording.deadline import Deadline, Stalled
+from pipeline_checks.loaders import is_factory
+from pipeline_checks.loaders.devices import Destination
+from pipeline_checks.reading.deadline import Deadline, Stalled
+from pipeline_checks.reading.loop import read, record
+from pipeline_checks.recording.epochs import Epoch
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.timing.load import Round
 from pipeline_checks.timing.passes import Guard, Loop, Pass, Step, StepError
 from pipeline_checks.timing.results import Timing

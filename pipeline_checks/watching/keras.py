@@ -11,10 +11,10 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pipeline_checks.adapters import adapter_for, training
-from pipeline_checks.adapters.base import Adapter
-from pipeline_checks.adapters.training import Training
 from pipeline_checks.core.patches import Patches
+from pipeline_checks.loaders import adapter_for, training
+from pipeline_checks.loaders.adapter import Adapter
+from pipeline_checks.loaders.training import Training
 from pipeline_checks.watching.passes import Pass
 from pipeline_checks.watching.watcher import TRAIN, VALIDATION, Source, Watcher
 
@@ -40,7 +40,7 @@ def _recorded(watcher: Watcher, source: Source, batches: Iterator[Any]) -> Itera
 
 
 def _tapped(watcher: Watcher, source: Source, adapter: Adapter) -> Any:
-    from pipeline_checks.adapters.tensorflow.reading import with_tap
+    from pipeline_checks.loaders.tensorflow.reading import with_tap
 
     adapter.tracing_note = "watching cannot add ids to a dataset; pc.audit can"
     current: Pass | None = None

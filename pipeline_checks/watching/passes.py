@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pipeline_checks.adapters.base import Adapter
-from pipeline_checks.adapters.origin import Trace
-from pipeline_checks.recording import Plan, Recording, ending
-from pipeline_checks.recording.data import Leaf, Place
+from pipeline_checks.loaders.adapter import Adapter
+from pipeline_checks.loaders.origin import Trace
+from pipeline_checks.reading import ending
+from pipeline_checks.recording.epochs import Leaf, Place
 from pipeline_checks.recording.layout import Path
+from pipeline_checks.recording.plan import Plan
 from pipeline_checks.recording.recorder import Recorder
+from pipeline_checks.recording.recording import Recording
 
 _MOST_UPDATES_PER_BATCH = 8  # with more, the loop only looks at these batches now and then
 _MOST_SAMPLES = 5_000_000  # of one pass; a stream may go on for days

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline_checks.adapters.training import Training
-from pipeline_checks.recording import Recording
+from pipeline_checks.loaders.training import Training
+from pipeline_checks.recording.recording import Recording
 from pipeline_checks.watching import variables
 from pipeline_checks.watching.passes import Pass, joined
 from pipeline_checks.watching.watcher import Source, Watcher

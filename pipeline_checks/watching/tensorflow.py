@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline_checks.adapters import adapter_for
 from pipeline_checks.core.patches import Patches
 from pipeline_checks.core.scope import Scope
+from pipeline_checks.loaders import adapter_for
 from pipeline_checks.watching.passes import Pass
 from pipeline_checks.watching.watcher import Watcher
 

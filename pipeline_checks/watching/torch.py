@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.adapters import adapter_for, stores, training
-from pipeline_checks.adapters.models import facts_of
-from pipeline_checks.adapters.origin import Trace
 from pipeline_checks.core.patches import Patches
+from pipeline_checks.loaders import adapter_for, stores, training
+from pipeline_checks.loaders.models import facts_of
+from pipeline_checks.loaders.origin import Trace
 from pipeline_checks.watching.passes import Pass
 from pipeline_checks.watching.watcher import Watcher
 
@@ -74,7 +74,7 @@ class _Loaders:
 
 
 def _traced(loader: Any) -> Any:
-    from pipeline_checks.adapters.torch.twin import why_untraceable
+    from pipeline_checks.loaders.torch.twin import why_untraceable
 
     adapter = adapter_for(loader)
     adapter.tracing_note = why_untraceable(loader)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline_checks.adapters.base import Adapter
-from pipeline_checks.adapters.models import ModelFacts
-from pipeline_checks.adapters.origin import Trace
-from pipeline_checks.adapters.training import EPOCHS, Training
 from pipeline_checks.core import scope
-from pipeline_checks.recording import Plan
+from pipeline_checks.loaders.adapter import Adapter
+from pipeline_checks.loaders.models import ModelFacts
+from pipeline_checks.loaders.origin import Trace
+from pipeline_checks.loaders.training import EPOCHS, Training
+from pipeline_checks.recording.plan import Plan
 from pipeline_checks.watching import variables
 from pipeline_checks.watching.passes import Pass, Updates
 

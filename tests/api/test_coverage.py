@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import pipeline_checks as pc
 from pipeline_checks.checks import tally
-from pipeline_checks.recording.observers import fingerprints
+from pipeline_checks.recording.summaries import fingerprints
 from tests.support import batches, fails, table
 
 X, Y = table()

@@ -13,8 +13,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import pipeline_checks as pc
-from pipeline_checks.adapters.tensorflow.recipe import Recipe
-from pipeline_checks.adapters.tensorflow.stages import Chain
+from pipeline_checks.loaders.tensorflow.recipe import Recipe
+from pipeline_checks.loaders.tensorflow.stages import Chain
 from pipeline_checks.timing.stages.trials import Trials
 
 Dataset, AUTOTUNE = tf.data.Dataset, tf.data.AUTOTUNE

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 import pipeline_checks as pc
-from pipeline_checks.checks.values import copies
-from pipeline_checks.recording.observers import splits
+from pipeline_checks.recording.summaries import splits
+from pipeline_checks.values import copies
 
 SIDE, COPIES = 64, 10
 

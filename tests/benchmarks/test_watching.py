@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.adapters.training import EPOCHS
+from pipeline_checks.loaders.training import EPOCHS
 
 STEP_SECONDS, BATCH, STEPS, PAIRS = 0.01, 32, 100, 3
 SHAPES = {"rows of 100 numbers": (100,), "pictures of 32 x 32": (3, 32, 32)}

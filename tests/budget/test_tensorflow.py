@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.recording import budget, record
+from pipeline_checks.reading.loop import record
+from pipeline_checks.recording import budget
 from tests.budget.slow import (
     HELD_OUT,
     LEAKED,

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import pipeline_checks as pc
-from pipeline_checks.adapters.tensorflow import reading
-from pipeline_checks.recording import record
-from pipeline_checks.recording.observers import fingerprints
+from pipeline_checks.loaders.tensorflow import reading
+from pipeline_checks.reading.loop import record
+from pipeline_checks.recording.summaries import fingerprints
 from tests.support import table
 
 X, Y = table(1003)
@@ -51,7 +51,7 @@ def seen(recording):
 def test_both_paths_record_the_same(build, steps, monkeypatch):
     drain, bundles = reading.Bundler.drain, []
     monkeypatch.setattr(reading.Bundler, "drain", lambda self: bundles.append(1) or drain(self))
-    monkeypatch.setattr("pipeline_checks.adapters.tensorflow._FEWEST_TO_BUNDLE", 0)
+    monkeypatch.setattr("pipeline_checks.loaders.tensorflow._FEWEST_TO_BUNDLE", 0)
     quick = record(build(), epochs=2, steps_per_epoch=steps)
     assert bundles
     bundles.clear()

@@ -19,9 +19,9 @@ import torch
 from torch.utils import data
 
 import pipeline_checks as pc
-from pipeline_checks.adapters import adapter_for
-from pipeline_checks.recording import ending
-from pipeline_checks.recording.data import Place
+from pipeline_checks.loaders import adapter_for
+from pipeline_checks.reading import ending
+from pipeline_checks.recording.epochs import Place
 from tests.support import failure
 
 X = np.random.default_rng(0).random((40, 3), np.float32)
@@ -115,7 +115,7 @@ def test_grain_threads_are_stopped(check, outcome):
 
 
 def test_a_clean_up_that_waits_for_a_hung_worker_is_cut_short(check, monkeypatch):
-    monkeypatch.setattr("pipeline_checks.recording.deadline._CLOSING_SECONDS", 0.5)
+    monkeypatch.setattr("pipeline_checks.reading.deadline._CLOSING_SECONDS", 0.5)
 
     worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
 

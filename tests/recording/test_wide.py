@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.recording.observers import table
+from pipeline_checks.recording.summaries import table
 
 VALUES = np.random.default_rng(0).normal(size=(20, 1000)).astype("float32")
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.adapters import devices, tensor_of
+from pipeline_checks.loaders import devices
+from pipeline_checks.loaders.dispatch import tensor_of
 
 X = np.arange(24, dtype="float32").reshape(8, 3)
 Pair = collections.namedtuple("Pair", "x words")
@@ -45,7 +46,7 @@ import numpy as np
 x = np.arange(24, dtype="float32").reshape(8, 3)
 {TWO_CPUS[framework]}
 import pipeline_checks as pc
-from pipeline_checks.adapters import tensor_of
+from pipeline_checks.loaders import tensor_of
 
 seen = set()
 variants = {{"native": native, "numpy": [{{"x": x[:4], "text": np.array(["a"] * 4)}}]}}

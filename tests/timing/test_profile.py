@@ -152,7 +152,7 @@ def test_a_long_pass_is_cut_to_the_budget():
 
 
 def test_a_dataset_that_tensorflow_does_not_let_us_look_into_is_one_stage(monkeypatch):
-    monkeypatch.delattr("pipeline_checks.adapters.tensorflow.private.graph_of")
+    monkeypatch.delattr("pipeline_checks.loaders.tensorflow.private.graph_of")
     assert [stage.label for stage in profile(Dataset.range(4).batch(2)).stages] == ["dataset"]
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline_checks.adapters.origin import Origin
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.identity import View, traced_ids
 from pipeline_checks.checks.observed import Observed
 from pipeline_checks.checks.tally import among, distinct, matched
-from pipeline_checks.recording.data import Epoch, Leaf
+from pipeline_checks.loaders.origin import Origin
+from pipeline_checks.recording.epochs import Epoch, Leaf
 from pipeline_checks.recording.information import Information, enough_bits
 from pipeline_checks.recording.inputs import Inputs, inputs_of, stored_fingerprints
 

@@ -6,14 +6,14 @@ import dataclasses
 
 import numpy as np
 
+from pipeline_checks.checks import evidence
 from pipeline_checks.checks.identity import traced_ids
 from pipeline_checks.checks.leakage.matches import Match, over_all_epochs
 from pipeline_checks.checks.observed import Observed
 from pipeline_checks.checks.tally import distinct
-from pipeline_checks.checks.values import evidence
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Example, Finding, finding_of
-from pipeline_checks.recording.data import Place, step_of
+from pipeline_checks.recording.epochs import Place, step_of
 
 _SAME_SEED = " Where a loader makes the split, give both calls the same seed."
 _NAMED = 3

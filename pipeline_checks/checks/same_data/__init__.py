@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.checks import evidence
 from pipeline_checks.checks.observed import Observed, suspect_for
 from pipeline_checks.checks.same_data import matching
 from pipeline_checks.checks.same_data.differences import LeafDifference, Tolerance, difference
 from pipeline_checks.checks.tally import signature, tally
-from pipeline_checks.checks.values import evidence
 from pipeline_checks.core.display import count, listing, size
 from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding
-from pipeline_checks.recording import Plan
-from pipeline_checks.recording.observers.reservoir import take
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.summaries.reservoir import take
 
 MOST_BYTES = 512 << 20
 """So much of each pipeline is held for a comparison within a tolerance."""

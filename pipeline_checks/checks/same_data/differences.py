@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline_checks.adapters.base import SparseRow
-from pipeline_checks.adapters.fingerprint import Rows, fingerprints
 from pipeline_checks.core.display import count, listing
-from pipeline_checks.recording.data import Leaf
+from pipeline_checks.loaders.adapter import SparseRow
+from pipeline_checks.loaders.fingerprint import Rows, fingerprints
+from pipeline_checks.recording.epochs import Leaf
 from pipeline_checks.recording.pictures import channel_axis
 
 _AT_ONCE = 1 << 21

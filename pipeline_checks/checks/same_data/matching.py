@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline_checks.adapters.fingerprint import Rows
 from pipeline_checks.checks.tally import signature
-from pipeline_checks.recording.data import Epoch
-from pipeline_checks.recording.observers.base import bytes_of
-from pipeline_checks.recording.observers.reservoir import take
+from pipeline_checks.loaders.fingerprint import Rows
+from pipeline_checks.recording.epochs import Epoch
+from pipeline_checks.recording.summaries.base import bytes_of
+from pipeline_checks.recording.summaries.reservoir import take
 
 Pairs = tuple[np.ndarray, np.ndarray]
 """Indices among the samples that each epoch has kept."""

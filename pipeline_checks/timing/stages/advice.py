@@ -14,7 +14,8 @@ import numpy as np
 from pipeline_checks.checks.observed import Observed
 from pipeline_checks.checks.same_data import Side, different_data, keeping_all
 from pipeline_checks.checks.same_data.differences import Tolerance
-from pipeline_checks.recording import Plan, read
+from pipeline_checks.reading.loop import read
+from pipeline_checks.recording.plan import Plan
 from pipeline_checks.timing.stages.result import times
 
 WORTH_CHANGING = 1.1

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from pipeline_checks.adapters.tensorflow import private, stages
-from pipeline_checks.adapters.tensorflow.recipe import Recipe, Step, function_of
-from pipeline_checks.adapters.tensorflow.tags import as_written
 from pipeline_checks.core.display import listing
+from pipeline_checks.loaders.tensorflow import private, stages
+from pipeline_checks.loaders.tensorflow.recipe import Recipe, Step, function_of
+from pipeline_checks.loaders.tensorflow.tags import as_written
 
 Rewritten = tuple[Recipe, str] | None
 IsFixed = Callable[[Step], bool]

@@ -10,15 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from pipeline_checks.adapters.tensorflow import functions
-from pipeline_checks.adapters.tensorflow.recipe import Recipe
-from pipeline_checks.adapters.tensorflow.stages import (
-    BATCHING,
-    DEVICE,
-    SHUFFLING,
-    Chain,
-    label,
-)
+from pipeline_checks.loaders.tensorflow import functions
+from pipeline_checks.loaders.tensorflow.recipe import Recipe
+from pipeline_checks.loaders.tensorflow.stages import BATCHING, DEVICE, SHUFFLING, Chain, label
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.advice import timer
 from pipeline_checks.timing.stages.result import Profile, Stage, best_times

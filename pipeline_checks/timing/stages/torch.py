@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from pipeline_checks.adapters import adapter_for
-from pipeline_checks.adapters.state import generators_in
 from pipeline_checks.core.display import where
+from pipeline_checks.loaders import adapter_for
+from pipeline_checks.loaders.state import generators_in
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages import advice
 from pipeline_checks.timing.stages.result import Profile, Stage, best_times

@@ -8,8 +8,8 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
-from pipeline_checks.adapters.tensorflow import functions, stages
-from pipeline_checks.adapters.tensorflow.recipe import Recipe, Step
+from pipeline_checks.loaders.tensorflow import functions, stages
+from pipeline_checks.loaders.tensorflow.recipe import Recipe, Step
 from pipeline_checks.timing.stages import advice
 from pipeline_checks.timing.stages.rewrites import REWRITES
 

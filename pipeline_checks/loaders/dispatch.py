@@ -1,0 +1,65 @@
+"""Asks each framework's module about an object. One is imported only once its framework has been.
+
+A module may define `adapter(pipeline)`, `tensor(leaf)` and `fields(batch)`; each returns None for
+what is not its own. `tensor` answers for every value of a type, or for none.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pipeline_checks.loaders import python
+from pipeline_checks.loaders.adapter import Tensor
+
+_MODULES = {
+    "keras": "keras",
+    "tensorflow": "tensorflow",
+    "datasets": "huggingface",
+    "torch": "torch",
+    "grain": "grain",
+    "jax": "jax",
+    "pandas": "pandas",
+    "pyarrow": "arrow",
+}
+
+
+@functools.cache
+def _hooks(name: str, frameworks: tuple[str, ...]) -> list[Callable[[Any], Any]]:
+    modules = [importlib.import_module(f"{__package__}.{_MODULES[each]}") for each in frameworks]
+    return [getattr(module, name) for module in (*modules, python) if hasattr(module, name)]
+
+
+def _asked(name: str) -> list[Callable[[Any], Any]]:
+    return _hooks(name, tuple(filter(sys.modules.get, _MODULES)))
+
+
+def ask(name: str, value: Any) -> Any:
+    return next((answer for hook in _asked(name) if (answer := hook(value)) is not None), None)
+
+
+# This is asked of every leaf of every batch, so the types that are arrays are remembered.
+_array_types: dict[type, Callable[[Any], Tensor | None]] = {np.ndarray: python.tensor}
+
+
+def tensor_of(leaf: Any) -> Tensor | None:
+    """`leaf` as a `Tensor`, if it is an array of any framework."""
+    if known := _array_types.get(type(leaf)):
+        return known(leaf)
+    for hook in _asked("tensor"):
+        if (found := hook(leaf)) is not None:
+            if fields_of(leaf) is None:  # a data frame converts to an array, but has fields
+                _array_types[type(leaf)] = hook
+            return found
+    return None
+
+
+def fields_of(batch: Any) -> dict[Any, Any] | None:
+    """The named parts of a mapping, dataclass, plain object, table or structured array."""
+    plain_array = type(batch) in _array_types and not python.is_structured(batch)
+    return None if plain_array else ask("fields", batch)

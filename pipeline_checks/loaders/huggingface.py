@@ -1,0 +1,211 @@
+"""Hugging Face datasets. All use of that library's private attributes is here."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.scope import Scope
+from pipeline_checks.loaders import stores
+from pipeline_checks.loaders.adapter import Adapter, Structure, Suspect
+from pipeline_checks.loaders.fingerprint import fingerprints
+from pipeline_checks.loaders.origin import Trace
+
+_FINGERPRINT = "_pipeline_checks_fingerprint"
+# These hand each row on with all its columns, or drop it.
+_PASS_ROWS_ON = (
+    "BufferShuffled",
+    "InterleavedShards",
+    "Skip",
+    "Take",
+    "Step",
+    "Repeat",
+    "Formatted",
+)
+_MOST_ROWS = 0.75  # a training split that is cut from the start of a table holds more
+
+
+@dataclasses.dataclass(frozen=True)
+class _Carrying:
+    """Stands in for a stream's map function, and hands on the fingerprint of the unmapped row."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, row: dict[str, Any], *arguments: Any, **options: Any) -> dict[str, Any]:
+        fingerprint = row.pop(_FINGERPRINT, None) or f"{fingerprints([row])[0]}"
+        mapped = self.function(row, *arguments, **options)
+        return {**(row if mapped is None else mapped), _FINGERPRINT: fingerprint}
+
+
+def _maps_rows(stage: Any) -> bool:
+    if type(stage).__name__ != "MappedExamplesIterable":
+        return False
+    unusual = stage.batched or stage.input_columns or stage.features or stage.iter_arrow
+    return not unusual and not inspect.iscoroutinefunction(stage.function)
+
+
+def _carrying(stage: Any) -> Any:
+    """A copy of a stream's last stages whose maps carry fingerprints. None if there is no map."""
+    maps = _maps_rows(stage)
+    if not maps and (not type(stage).__name__.startswith(_PASS_ROWS_ON) or stage.features):
+        return None
+    inner, twin = _carrying(stage.ex_iterable), copy.copy(stage)
+    if inner is not None:
+        twin.ex_iterable = inner
+    if maps:
+        twin.function = _Carrying(stage.function)
+    return twin if maps or inner is not None else None
+
+
+def with_fingerprints(stream: Any) -> Any:
+    """A twin of a stream whose rows say what they were before its last maps, if there can be."""
+    if not isinstance(stream, datasets.IterableDataset) or stream.features is not None:
+        return None
+    if (stages := _carrying(stream._ex_iterable)) is None:
+        return None
+    twin = object.__new__(type(stream))  # copy.copy would stop it following set_epoch()
+    vars(twin).update(vars(stream), _ex_iterable=stages)
+    return twin
+
+
+def take_fingerprint(row: dict[str, Any]) -> int:
+    return int(row.pop(_FINGERPRINT))
+
+
+def _stops_early(dataset: Any, at: int) -> list[Suspect]:
+    """`interleave_datasets` takes the start of each part, up to the end of the smallest."""
+    table = dataset.data.table
+    if dataset._indices is None or not len(dataset) or table.column(0).num_chunks < 2:
+        return []
+    bounds = np.cumsum([0, *map(len, table.column(0).chunks)])
+    rows = np.unique(dataset._indices.column(0).to_numpy()).astype(np.int64)
+    gaps = np.flatnonzero(np.diff(rows) > 1)
+    starts, ends = rows[np.r_[0, gaps + 1]], rows[np.r_[gaps, -1]] + 1
+    cut_short = not rows[0] and np.isin(starts, bounds).all() and not np.isin(ends, bounds).all()
+    if not cut_short or len(rows) > _MOST_ROWS * table.num_rows:
+        return []
+    return [
+        Suspect(
+            ("missing-samples",),
+            at,
+            "By default interleave_datasets() ends with its smallest part.",
+            "pass stopping_strategy='all_exhausted', unless the parts are meant to be cut.",
+            f"only {len(rows):,} of the {table.num_rows:,} rows of the joined datasets are read.",
+            is_warning=True,
+        )
+    ]
+
+
+def dataset_suspects(stream: Any, at: int) -> list[Suspect]:
+    """What a dataset or a stream may be guilty of, also when it sits inside a DataLoader."""
+    if isinstance(stream, getattr(datasets, "Dataset", ())):
+        return _stops_early(stream, at)
+    if not isinstance(stream, getattr(datasets, "IterableDataset", ())):
+        return []
+    return [
+        Suspect(
+            ("frozen-shuffle",),
+            at,
+            "A Hugging Face stream reshuffles only when set_epoch() is called.",
+            "call dataset.set_epoch(epoch) before each epoch, and pass the check a function of "
+            "the epoch that does the same.",
+        ),
+        Suspect(
+            (Symptom.RESUMED_IN_ANOTHER_ORDER,),
+            at,
+            "A stream's state does not include the rows in its shuffle buffer.",
+            "shuffle before to_iterable_dataset(), so that there is no buffer.",
+        ),
+        Suspect(
+            ("weak-shuffle",),
+            at,
+            "A stream is shuffled through a buffer, of 1,000 rows by default.",
+            "pass a larger buffer_size to shuffle(), or shuffle before to_iterable_dataset().",
+        ),
+    ]
+
+
+class HuggingFaceAdapter(Adapter):
+    """A dataset, or the generator that its `iter(batch_size)` has returned."""
+
+    def __init__(self, pipeline: Any, batching: dict[str, Any] | None = None) -> None:
+        super().__init__(pipeline)
+        self._batching = batching
+        self._data = batching.pop("self") if batching else pipeline
+        self.loop = "stream" if batching else "restart"
+        self._traced = False
+        self._twin: Any = None
+        self._taken = 0
+
+    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+        self._traced = True
+        if isinstance(self._data, datasets.Dataset):
+            self.origin = stores.origin_of(self._data)
+        else:
+            self.tracing_note = "the rows of a stream have no numbers"
+
+    def open(self) -> Iterator[Any]:
+        self._taken = 0
+        with contextlib.suppress(AttributeError):  # its private parts have moved
+            self._twin = with_fingerprints(self._data) if self._traced else None
+        if self._twin is None:
+            return iter(self.pipeline)
+        return self._twin.iter(**self._batching) if self._batching else iter(self._twin)
+
+    def unpack(self, item: Any) -> tuple[Any, Trace | None]:
+        if self._twin is not None:
+            stored = np.array(item.pop(_FINGERPRINT), ndmin=1).astype(np.uint64)
+            return item, Trace(stored=stored)
+        if self.origin is None:
+            return item, None
+        start = self._taken
+        self._taken += self._batching["batch_size"] if self._batching else 1
+        indices = np.arange(start, min(self._taken, len(self._data)))
+        return item, Trace(stores.ids_at(self.origin, indices))
+
+    def describe(self) -> Structure:
+        if self._batching:
+            sized = isinstance(self._data, datasets.Dataset)
+            return Structure(
+                stages=(type(self._data).__name__,) if sized else (),
+                suspects=tuple(_stops_early(self._data, 0)) if sized else (),
+                size=len(self._data) if sized else None,
+                batched=True,
+                once=sized,
+            )
+        data, length = self.pipeline, self.length()
+        suspects = dataset_suspects(data, 0)
+        if not hasattr(data, "state_dict"):
+            fix = "use to_iterable_dataset(), or read it through torchdata's StatefulDataLoader."
+            suspects.append(Suspect(("not-resumable",), 0, "A Dataset keeps no position.", fix))
+        # After batch() every column is a list. So are tokens, but one single value settles it.
+        single = datasets.Value | datasets.ClassLabel
+        rows = any(isinstance(feature, single) for feature in (data.features or {}).values())
+        return Structure(
+            stages=(type(data).__name__,),
+            suspects=tuple(suspects),
+            length=length,
+            finite=True if length is not None else None,
+            size=length if rows else None,
+            batched=False if rows else None,
+            once=length is not None,
+        )
+
+
+def adapter(pipeline: Any) -> Adapter | None:
+    # Users' own projects often have a module named `datasets`, so nothing is taken for granted.
+    ours = hasattr(datasets, "Features") and hasattr(datasets, "IterableDatasetDict")
+    kinds = (datasets.Dataset, datasets.IterableDataset) if ours else ()
+    if inspect.isgenerator(pipeline) and inspect.getgeneratorstate(pipeline) == "GEN_CREATED":
+        batches = any(pipeline.gi_code is kind.iter.__code__ for kind in kinds)
+        given = dict(inspect.getgeneratorlocals(pipeline))
+        return HuggingFaceAdapter(pipeline, given) if batches else None
+    return HuggingFaceAdapter(pipeline) if isinstance(pipeline, kinds) else None

@@ -1,0 +1,162 @@
+"""Finds the stored rows behind a map-style dataset, through subsets and wrappers."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from pipeline_checks.loaders.origin import (
+    MOST_STORES,
+    STORE_SHIFT,
+    Column,
+    Origin,
+    Store,
+    as_path,
+    column_of,
+    numbered,
+)
+
+_MOST_WRAPPERS = 16
+_MOST_FIELDS = 64  # a longer list in a row is a sequence of values, not a group of fields
+
+
+def origin_of(dataset: Any) -> Origin:
+    """The origin whose `order` gives the id for each index of `dataset`."""
+    stores: list[Store] = []
+    addresses = _addresses(dataset, stores, _MOST_WRAPPERS)
+    return Origin(stores, None if addresses is None else numbered(addresses))
+
+
+def ids_at(origin: Origin, indices: np.ndarray) -> np.ndarray | None:
+    """The ids for some indices of the dataset that `origin_of` was given."""
+    size = len(origin.order) if origin.order is not None else origin.stores[0].size
+    if indices.dtype.kind not in "iu" or indices.ndim != 1 or not len(indices):
+        return None
+    if indices.min() < 0 or (size is not None and indices.max() >= size):
+        return None
+    return indices if origin.order is None else origin.order[indices]
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    """Whether `value` is of a class of a library that may not be imported."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(value, kind)
+
+
+def _reads_as(dataset: Any, name: str) -> bool:
+    """Whether `dataset` is of that PyTorch class, and looks up its items as that class does."""
+    if not _is(dataset, "torch.utils.data", name):
+        return False
+    return type(dataset).__getitem__ is getattr(sys.modules["torch.utils.data"], name).__getitem__
+
+
+def _length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None
+
+
+def _addresses(dataset: Any, stores: list[Store], depth: int) -> np.ndarray | None:
+    """Adds the stores behind `dataset`, and gives each index's store and row, packed as in an id.
+
+    None stands for the rows of the first store, in order.
+    """
+
+    def listed(inner: Any) -> np.ndarray:
+        found = _addresses(inner, stores, depth - 1)
+        return np.arange(len(inner)) if found is None else found
+
+    if depth and _reads_as(dataset, "Subset"):
+        return listed(dataset.dataset)[np.asarray(dataset.indices, np.int64)]
+    if depth and _reads_as(dataset, "ConcatDataset") and len(dataset.datasets) < MOST_STORES / 4:
+        return np.concatenate([listed(part) for part in dataset.datasets])
+    rows = None
+    if _is(dataset, "datasets.arrow_dataset", "Dataset"):
+        from pipeline_checks.loaders.arrow import table_of
+
+        store, rows = table_of(dataset)
+    elif depth and (inner := _wrapped(dataset)) is not None:
+        return _addresses(inner, stores, depth - 1)
+    else:
+        store = _store(dataset)
+    number = next((n for n, each in enumerate(stores) if each.owner is store.owner), len(stores))
+    if number == len(stores):
+        stores.append(store)
+    if rows is None and number:
+        rows = np.arange(len(dataset))
+    return None if rows is None else rows + (number << STORE_SHIFT)
+
+
+def _wrapped(dataset: Any) -> Any:
+    """The one dataset of the same length that `dataset` holds, as a transforming wrapper does."""
+    size = _length(dataset)
+    inner = [
+        value
+        for value in getattr(dataset, "__dict__", {}).values()
+        if _is(value, "torch.utils.data", "Dataset")
+        or _is(value, "datasets.arrow_dataset", "Dataset")
+    ]
+    return inner[0] if len(inner) == 1 and size and _length(inner[0]) == size else None
+
+
+def _store(dataset: Any) -> Store:
+    size = _length(dataset)
+    if _reads_as(dataset, "TensorDataset"):
+        return Store(size, dict(enumerate(map(column_of, dataset.tensors))), dataset)
+    if isinstance(dataset, list | tuple | np.ndarray):
+        return Store(size, _fields(dataset) if size else {}, dataset)
+    attributes = getattr(dataset, "__dict__", {})
+    folders = [value for value in attributes.values() if _is_folder(value)]
+    columns: dict[Any, Column] = {}
+    seen = set()
+    for name, value in attributes.items():
+        if size and _is_table(value) and _length(value) == size and id(value) not in seen:
+            seen.add(id(value))
+            for field, column in _fields(value).items():
+                columns[name if field == 0 else f"{name}_{field}"] = _in_folders(column, folders)
+    return Store(size, columns, dataset, guessed=True)
+
+
+def _is_folder(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isdir(value)
+
+
+def _is_table(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple | np.ndarray)
+        or _is(value, "torch", "Tensor")
+        or _is(value, "pandas", "DataFrame")
+        or _is(value, "pandas", "Series")
+    )
+
+
+def _fields(table: Any) -> dict[Any, Column]:
+    """A column for each field of a data frame or of a list of tuples or dicts."""
+    if _is(table, "pandas", "DataFrame"):
+        return {name: column_of(values.to_numpy()) for name, values in table.items()}
+    if _is(table, "pandas", "Series"):
+        return {0: column_of(table.to_numpy())}
+    first = table[0] if isinstance(table, list | tuple) else None
+    if isinstance(first, dict | tuple) and len(first) <= _MOST_FIELDS:
+        keys = first if isinstance(first, dict) else range(len(first))
+        return {("label" if key == 1 else key): _field(table, key) for key in keys}
+    return {0: column_of(table)}
+
+
+def _field(table: Any, key: Any) -> Column:
+    return lambda rows: [table[row][key] for row in rows.tolist()]
+
+
+def _in_folders(column: Column, folders: list[Any]) -> Column:
+    """Bare file names are looked for in the folders that the dataset holds."""
+    first = column(np.array([0]))[0]
+    if not isinstance(first, str) or as_path(first):
+        return column
+    for folder in folders:
+        if as_path(os.path.join(folder, first)):
+            return lambda rows: [os.path.join(folder, name) for name in column(rows)]
+    return column

@@ -1,0 +1,300 @@
+"""tf.data datasets, distributed datasets, and TensorFlow's tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.core.scope import Scope
+from pipeline_checks.loaders.adapter import (
+    Adapter,
+    Feed,
+    LeftOut,
+    Selection,
+    Structure,
+    Suspect,
+    Tensor,
+)
+from pipeline_checks.loaders.origin import Trace
+from pipeline_checks.loaders.probe import Probe
+from pipeline_checks.loaders.tensorflow import diagnosis, functions, private, stages
+from pipeline_checks.loaders.tensorflow.errors import with_sample_name, without_boilerplate
+from pipeline_checks.loaders.tensorflow.probe import DatasetProbe
+from pipeline_checks.loaders.tensorflow.reading import Bundler, TensorFlowFeed
+from pipeline_checks.loaders.tensorflow.recipe import Recipe
+from pipeline_checks.loaders.tensorflow.shortcuts import (
+    IdsBuilder,
+    SampleBuilder,
+    batches_from_store,
+)
+from pipeline_checks.loaders.tensorflow.stages import Chain
+from pipeline_checks.loaders.tensorflow.tags import Twin
+from pipeline_checks.loaders.tensorflow.twin import Builder
+
+_FEWEST_TO_BUNDLE = 300  # batches; reading fewer one by one is quicker than tracing the bundler
+
+
+@functools.cache
+def _device(name: str) -> str:
+    spec = tf.DeviceSpec.from_string(name)
+    return f"{(spec.device_type or 'cpu').lower()}:{spec.device_index or 0}"
+
+
+def _ragged_rows(leaf: Any) -> list[Any]:
+    nested = isinstance(leaf.values, tf.RaggedTensor)
+    flat = _ragged_rows(leaf.values) if nested else np.asarray(leaf.values)
+    return [flat[start:end] for start, end in itertools.pairwise(leaf.row_splits.numpy())]
+
+
+def _sparse_rows(leaf: Any) -> list[Any]:
+    leaf = tf.sparse.reorder(leaf)
+    indices, values = leaf.indices.numpy(), leaf.values.numpy()
+    splits = np.searchsorted(indices[:, 0], np.arange(int(leaf.dense_shape[0]) + 1))
+    return [
+        {"at": indices[start:end, 1:] + 1, "values": values[start:end]}
+        for start, end in itertools.pairwise(splits)
+    ]
+
+
+def _replicas(leaf: Any) -> Tensor | None:
+    parts = [part for value in leaf.values if (part := tensor(value))]
+    if len(parts) != len(leaf.values):
+        return None
+    devices = ",".join(part.device for part in parts)
+    if not parts[0].shape:
+        return Tensor((), devices, parts[0].values)
+    filled = [part for part in parts if part.shape[0]] or parts[:1]
+    same = len({part.shape[1:] for part in filled}) == 1 and None not in filled[0].shape
+
+    def values() -> Any:
+        each = [part.values() for part in filled]
+        return np.concatenate(each) if same else [row for part in each for row in part]
+
+    count = sum(part.shape[0] or 0 for part in parts)
+    return Tensor((count, *filled[0].shape[1:]) if same else (count, None), devices, values)
+
+
+def tensor(leaf: Any) -> Tensor | None:
+    if isinstance(leaf, tf.Tensor):
+
+        def view() -> np.ndarray:
+            try:
+                return np.asarray(memoryview(leaf))
+            except (BufferError, TypeError, ValueError, NotImplementedError):  # strings, bfloat16
+                return np.asarray(leaf)
+
+        return Tensor(tuple(leaf.shape), _device(leaf.backing_device), view)
+    if isinstance(leaf, tf.RaggedTensor):
+        device = _device(leaf.flat_values.backing_device)
+        return Tensor((int(leaf.nrows()), *leaf.shape[1:]), device, lambda: _ragged_rows(leaf))
+    if isinstance(leaf, tf.SparseTensor):
+        shape = (int(leaf.dense_shape[0]), None)
+        return Tensor(shape, _device(leaf.values.backing_device), lambda: _sparse_rows(leaf))
+    return _replicas(leaf) if isinstance(leaf, tf.distribute.DistributedValues) else None
+
+
+class DatasetAdapter(Adapter):
+    loop = "keras"
+    native = True
+    # A shuffle that is restored near its end makes the dataset's next iterator skip one order.
+    saves_later_passes = False
+    _twin: Twin | None = None
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return Chain(self.pipeline)
+
+    @functools.cached_property
+    def _bundler(self) -> Bundler:
+        return Bundler(self._dataset.element_spec)
+
+    @property
+    def _dataset(self) -> Any:
+        return self.pipeline if self._twin is None else self._twin.dataset
+
+    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+        self._use(Builder(self._chain, scope, with_contents))
+
+    def _use(self, builder: Builder) -> None:
+        self._twin = builder.twin_of(self.pipeline)
+        self.origin, self.tracing_note = self._twin.origin, self._twin.note
+
+    def left_out(self, scope: Scope) -> LeftOut | None:
+        if self.origin is None:
+            return None
+        builder = IdsBuilder(self._chain, scope, with_contents=False)
+        builder.build(self.pipeline)
+        return builder.left_out()
+
+    def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:
+        self._use(IdsBuilder(self._chain, scope, with_contents))
+
+    def use_stored_rows(self, scope: Scope) -> Callable[[np.ndarray], Any] | None:
+        if not self.structure.unchanged:
+            return None
+        ids = IdsBuilder(self._chain, scope, False, shared=True).twin_of(self.pipeline)
+        if batch_of := batches_from_store(ids, self._chain, self.pipeline.element_spec):
+            self._twin, self.origin = ids, ids.origin
+        return batch_of
+
+    def use_selection(self, scope: Scope, selection: Selection) -> None:
+        self._use(SampleBuilder(self._chain, scope, True, selection.ids))
+
+    def without_cache(self) -> Any:
+        with contextlib.suppress(Exception):  # TensorFlow's private parts have moved
+            recipe = Recipe.of(self._chain, self.pipeline.options())
+            return recipe.without("cache").build() if "cache" in recipe.kinds else None
+        return None
+
+    def has_batches_like(self, other: Any) -> bool:
+        def forms(dataset: Any) -> list[Any]:
+            specs = tf.nest.flatten(dataset.element_spec)
+            return [(spec.dtype, spec.shape.rank) for spec in specs]
+
+        return isinstance(other, tf.data.Dataset) and forms(other) == forms(self.pipeline)
+
+    def twin_is_harmless(self) -> bool:
+        nodes = list(stages.upstream(self._chain.nodes[-1]))
+        runs_python = any(functions.calls_python(node.function) for node in nodes)
+        keeps_state = any(
+            node.settings["rerandomize"]
+            or node.kind in ("from_generator", "dataset", "data_service")
+            for node in nodes
+        )
+        if runs_python or keeps_state:
+            return False
+        with contextlib.ExitStack() as cleanup:
+            return not Builder(self._chain, Scope(cleanup), False).twin_of(self.pipeline).note
+
+    def open(self) -> Iterator[Any]:
+        return iter(self._dataset)
+
+    def unpack(self, item: Any) -> tuple[Any, Trace | None]:
+        return (item, None) if self._twin is None else self._twin.unpack(item)
+
+    def probe(self) -> Probe:
+        return Probe() if self._twin is None else DatasetProbe(self._chain)
+
+    def explain(self, fault: Finding) -> Finding:
+        fault = without_boilerplate(fault)
+        return with_sample_name(fault, self._chain, self.origin) if self.origin else fault
+
+    def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
+        pays = bundle and (self.structure.length or math.inf) > _FEWEST_TO_BUNDLE
+        return TensorFlowFeed(iterator, limit, (lambda: self._bundler) if pays else None)
+
+    def close(self, iterator: Iterator[Any]) -> None:
+        private.release(iterator)
+
+    def length(self) -> int | None:
+        count = self.pipeline.cardinality
+        count = int(count() if callable(count) else count)
+        return count if count >= 0 else None
+
+    def describe(self) -> Structure:
+        chain, leaves = self._chain, tf.nest.flatten(self.pipeline.element_spec)
+        shapes = [leaf.shape for leaf in leaves if hasattr(leaf, "shape")]
+        batch = None if chain.last_batch is None else chain.nodes[chain.last_batch]
+        sliced = chain.once() and chain.kinds[0] != "from_tensors" and "zip" not in chain.kinds
+        plain_rows = sliced and any(shape.rank == 0 for shape in shapes)
+        maps = [chain.nodes[at].function for at in chain.find("map")]
+        everything = list(stages.upstream(chain.nodes[-1]))
+        return Structure(
+            stages=tuple(map(stages.label, chain.nodes)),
+            suspects=diagnosis.suspects(chain),
+            length=self.length(),
+            finite=stages.finite(chain.nodes[-1]),
+            size=chain.size(),
+            passes=chain.passes(),
+            batch_size=batch.settings["batch_size"] if batch else None,
+            batched=True if batch else False if plain_rows else None,
+            collated=True,
+            rigid=all(shape.rank is not None and shape[1:].is_fully_defined() for shape in shapes)
+            and batch is not None,
+            shuffled=chain.shuffled(),
+            once=chain.once(),
+            resampled=any(node.kind == "sample_from_datasets" for node in everything)
+            and stages.finite(chain.nodes[-1]) is not True,
+            random=any(functions.draws(each) or functions.traced_draw(each) for each in maps),
+            cached=any(node.kind == "cache" for node in everything),
+            unchanged=chain.unchanged(),
+            keeps_all=chain.keeps_all(),
+        )
+
+    def save(self, iterator: Iterator[Any]) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            tf.train.Checkpoint(iterator=iterator).write(f"{folder}/state")
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    def restore(self, state: Any) -> Iterator[Any]:
+        iterator = self.open()
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in state.items():
+                Path(folder, name).write_bytes(content)
+            tf.train.Checkpoint(iterator=iterator).read(f"{folder}/state").assert_consumed()
+        return iterator
+
+
+class DistributedAdapter(DatasetAdapter):
+    def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
+        return TensorFlowFeed(iterator, limit)
+
+    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+        self.tracing_note = "a distributed dataset cannot be rebuilt"
+
+    def describe(self) -> Structure:
+        dataset, from_function = private.undistributed(self.pipeline)
+        inner, chain = DatasetAdapter(dataset).describe(), Chain(dataset)
+        shard = private.spans_workers(self.pipeline)
+        # A map over batches may change their number of rows, which a replica's share hides.
+        size = None if "map" in chain.kinds[chain.last_batch :] else inner.size
+        return Structure(
+            stages=(*inner.stages, "distribute"),
+            suspects=(*_distributing(dataset, chain, from_function), *inner.suspects),
+            length=self.length(),
+            finite=inner.finite,
+            size=None if shard else size,
+            total=size if shard and not from_function and inner.passes == 1 else None,
+            passes=inner.passes,
+            batched=True,
+            collated=True,
+            rigid=inner.rigid,
+            shuffled=inner.shuffled,
+            once=inner.once,
+            resampled=inner.resampled,
+            random=inner.random,
+            cached=inner.cached,
+        )
+
+
+def _distributing(dataset: Any, chain: Chain, from_function: bool) -> Iterator[Suspect]:
+    """What the distributing stage, the one after `chain`, may be guilty of."""
+    at, options = len(chain.nodes), dataset.options().experimental_distribute
+    cause = "A checkpoint cannot hold a distributed iterator."
+    yield Suspect(("not-resumable",), at, cause, "save the step count, and skip() that many.")
+    if from_function and "shard" not in chain.kinds:
+        yield Suspect(
+            ("shard-overlap",),
+            at,
+            "distribute_datasets_from_function() does not shard, and the function has no shard().",
+            "call shard(context.num_input_pipelines, context.input_pipeline_id) on the source.",
+        )
+    elif not from_function and options.auto_shard_policy.name == "OFF":
+        cause = "With auto_shard_policy OFF, every worker reads all the data."
+        yield Suspect(("shard-overlap",), at, cause, "use AutoShardPolicy.DATA or FILE.")
+
+
+def adapter(pipeline: Any) -> Adapter | None:
+    if isinstance(pipeline, tf.distribute.DistributedDataset):
+        return DistributedAdapter(pipeline)
+    return DatasetAdapter(pipeline) if isinstance(pipeline, tf.data.Dataset) else None

@@ -1,0 +1,395 @@
+"""Arrangements of tf.data stages that cause faults, each with its explanation and fix."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+import weakref
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from pipeline_checks.core.faults import FAULTS, Symptom
+from pipeline_checks.loaders.adapter import Suspect
+from pipeline_checks.loaders.tensorflow import functions
+from pipeline_checks.loaders.tensorflow.private import Node
+from pipeline_checks.loaders.tensorflow.stages import (
+    BATCHING,
+    DEVICE,
+    SHUFFLING,
+    Chain,
+    cardinality,
+    finite,
+    label,
+    parallel,
+    repeats_for_ever,
+    reshuffles,
+    shuffles_inside,
+    upstream,
+)
+
+_ENOUGH_TO_SHUFFLE = 2
+_TOKENS: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
+
+def suspects(chain: Chain) -> tuple[Suspect, ...]:
+    """In order of likelihood: the first that fits an observed fault is blamed."""
+    rules = (
+        _caches, _splits, _zips, _late_shuffles, _shuffle_settings, _hidden_order, _no_shuffle,
+        _randomness, _shape, _length, _devices, _state,
+    )  # fmt: skip
+    return tuple(suspect for rule in rules for suspect in rule(chain))
+
+
+def _named(node: Node) -> str:
+    place = functions.where(node.function)
+    return f"{label(node)} ({place})" if place else label(node)
+
+
+def _or_list_files(shuffle: Node) -> str:
+    """`list_files` and Keras' loaders shuffle unasked, so that stage is not in the user's code."""
+    spec = shuffle.dataset.element_spec
+    names = any(leaf.dtype == tf.string for leaf in tf.nest.flatten(spec)[:1])
+    if not names or shuffle.inputs[0].kind not in ("from_tensor_slices", "zip"):
+        return ""
+    if isinstance(spec, tuple):
+        return "; with Keras' loaders, subset='both' gives an unshuffled validation part"
+    return "; list_files() takes shuffle=False"
+
+
+def _live_shuffles(node: Node) -> list[Node]:
+    """The stages behind `node` that give a new order each pass, with no cache in between."""
+    if node.kind == "cache":
+        return []
+    return [node] * reshuffles(node) + [n for each in node.inputs for n in _live_shuffles(each)]
+
+
+def _mixes(node: Node) -> bool:
+    return reshuffles(node) or shuffles_inside(node) or node.kind == "sample_from_datasets"
+
+
+def _caches(chain: Chain) -> Iterator[Suspect]:
+    for at in chain.find("cache"):
+        before = list(upstream(chain.nodes[at]))
+        later = [i for i in range(at, len(chain.nodes)) if _mixes(chain.nodes[i])]
+        cause = "cache() stores the first epoch's order and replays it."
+        if any(map(reshuffles, before)):
+            if not later:
+                fix = "call cache() before shuffle()."
+                if any(_or_list_files(node) for node in before if reshuffles(node)):
+                    fix += (
+                        " If a loader did the shuffling, shuffle the samples again after cache()."
+                    )
+                proof = "every epoch after the first comes from the cache, in the same order."
+                yield Suspect(("frozen-shuffle",), at, cause, fix, proof)
+            elif chain.last_batch is not None and chain.last_batch < at:
+                yield Suspect(
+                    ("frozen-batches",),
+                    at,
+                    "cache() stores the first epoch's batches and replays them.",
+                    "call cache() before shuffle() and batch().",
+                    "every epoch after the first has the cached batches.",
+                )
+        for node in before:
+            if node.kind == "map" and functions.draws(node.function):
+                yield Suspect(
+                    ("frozen-augmentation",),
+                    at,
+                    f"cache() stores the first epoch's draws of {_named(node)} and replays them.",
+                    "call cache() before the map that augments.",
+                    "each sample is augmented once, and every epoch gets that version.",
+                )
+
+
+def _splits(chain: Chain) -> Iterator[Suspect]:
+    for at in chain.find("take", "skip", "shard"):
+        node = chain.nodes[at]
+        if not (live := _live_shuffles(node)):
+            continue
+        if node.kind == "shard":
+            codes: tuple[str, ...] = ("shard-overlap", Symptom.CHANGING_EVAL_CONTENT)
+            fix = f"call shard() before shuffle(){_or_list_files(live[0])}."
+        else:
+            codes = ("leakage", Symptom.CHANGING_EVAL_CONTENT, Symptom.OTHER_SAMPLES_EACH_EPOCH)
+            fix = (
+                "split before shuffling, or give that shuffle a seed and "
+                f"reshuffle_each_iteration=False{_or_list_files(live[0])}."
+            )
+        cause = (
+            f"{label(live[0])} draws a new order each pass, so {label(node)} picks other samples."
+        )
+        yield Suspect(
+            codes, at, cause, fix, shared=_TOKENS.setdefault(live[0].dataset, uuid.uuid4().hex)
+        )
+
+
+def _zips(chain: Chain) -> Iterator[Suspect]:
+    for at in chain.find("zip"):
+        for a, b in itertools.combinations(chain.nodes[at].inputs, 2):
+            ours, theirs = _live_shuffles(a), _live_shuffles(b)
+            no_data = any(n.kind in ("random", "dataset") for n in (*upstream(a), *upstream(b)))
+            if no_data or not (ours or theirs):
+                continue
+            shared = bool(set(ours) & set(theirs))
+            seeds = [[(n.settings["seed"], n.settings["seed2"]) for n in s] for s in (ours, theirs)]
+            if not shared and seeds[0] == seeds[1] and (0, 0) not in seeds[0]:
+                continue
+            # Whole samples are zipped out of step on purpose (mixup, negatives); halves are not.
+            specs = [node.dataset.element_spec for node in (a, b)]
+            halves = a is not b and all(isinstance(spec, tf.TensorSpec) for spec in specs)
+            proven = halves and (
+                (shared and (specs[0] != specs[1] or a.function.python is not b.function.python))
+                or (
+                    specs[0].shape.rank != 0
+                    and specs[1].shape.rank == 0
+                    and specs[1].dtype.is_integer
+                )
+            )
+            yield Suspect(
+                ("misaligned",),
+                at,
+                f"Each input of zip() draws its own order from {label((ours or theirs)[0])}.",
+                f"zip first and shuffle the pairs{_or_list_files((ours or theirs)[0])}.",
+                "the zipped inputs come in different orders." if proven else "",
+            )
+
+
+def _late_shuffles(chain: Chain) -> Iterator[Suspect]:
+    nodes, batch, shuffles = chain.nodes, chain.last_batch, chain.find(*SHUFFLING)
+    for at in shuffles:
+        if any(chain.kinds[i] == "repeat" and nodes[i].settings["count"] != 1 for i in range(at)):
+            yield Suspect(
+                ("duplicate-samples", "missing-samples"),
+                at,
+                "shuffle() comes after repeat(), so its buffer mixes one pass with the next.",
+                "call shuffle() before repeat().",
+            )
+    if batch is not None and any(at > batch and reshuffles(nodes[at]) for at in shuffles):
+        before = list(upstream(nodes[batch]))
+        if not any(map(_mixes, before)):
+            fixed = Chain(nodes[batch].dataset).shuffled() is not None
+            several = nodes[batch].settings["batch_size"] not in (None, 1)
+            yield Suspect(
+                ("frozen-batches", "weak-shuffle"),
+                batch,
+                "batch() comes before shuffle(), which then only reorders whole batches.",
+                "call shuffle() before batch().",
+                "every epoch has the same batches, in another order." if fixed and several else "",
+            )
+
+
+def _shuffle_settings(chain: Chain) -> Iterator[Suspect]:
+    for at in reversed(chain.find(*SHUFFLING)):
+        node = chain.nodes[at]
+        buffer, count = node.settings["buffer_size"], cardinality(node.inputs[0])
+        if not reshuffles(node):
+            cause = "reshuffle_each_iteration=False keeps one order for every epoch."
+            fix = "remove that argument, or shuffle again after the split."
+            yield Suspect(("frozen-shuffle",), at, cause, fix)
+        elif buffer >= 0 and (count is None or buffer < count):
+            yield Suspect(
+                (
+                    "weak-shuffle",
+                    *(["unshuffled", "frozen-shuffle"] * (buffer < _ENOUGH_TO_SHUFFLE)),
+                ),
+                at,
+                f"A buffer of {buffer:,} only mixes elements that lie about that close together.",
+                f"use shuffle({count or 'the number of samples'}), or shuffle the stored data.",
+            )
+        if reshuffles(node):
+            cause = f"{label(node)} draws a new order for each pass."
+            yield Suspect(
+                ("unstable-eval",),
+                at,
+                cause,
+                f"do not shuffle evaluation data{_or_list_files(node)}.",
+            )
+        if (node.settings["seed"], node.settings["seed2"]) == (0, 0):
+            yield Suspect(
+                ("irreproducible", "shard-overlap", Symptom.RESUMED_IN_ANOTHER_ORDER),
+                at,
+                "This shuffle has no seed, so every run and every worker has its own order.",
+                "pass seed=, the same on every worker.",
+            )
+
+
+def _hidden_order(chain: Chain) -> Iterator[Suspect]:
+    for at, node in enumerate(chain.nodes):
+        if shuffles_inside(node):
+            cause = f"The shuffle inside {_named(node)} starts afresh from its seed each time."
+            yield Suspect(("frozen-shuffle",), at, cause, "move shuffle() out of the function.")
+        if node.settings["deterministic"] == "false":
+            cause = "deterministic=False lets the quickest element come first."
+            yield Suspect(("unstable-eval", "irreproducible"), at, cause, "remove that argument.")
+
+
+def _no_shuffle(chain: Chain) -> Iterator[Suspect]:
+    nodes, batch, shuffles = chain.nodes, chain.last_batch, chain.find(*SHUFFLING)
+    if chain.shuffled(trust_functions=True) is False:
+        at = len(nodes) - 1 if batch is None else batch
+        cause = "No stage shuffles, and fit(shuffle=True) does not shuffle a dataset."
+        yield Suspect(("unshuffled",), at, cause, "call shuffle() before batch().")
+    elif shuffles and not any(map(_mixes, nodes[shuffles[-1] + 1 :])):
+        for at in chain.find("interleave", "flat_map", "TFRecordDataset", "TextLineDataset"):
+            if at > shuffles[-1]:
+                cause = "Only the files are shuffled; each is still read in order."
+                fix = "also call shuffle() on the records, with a buffer that spans several files."
+                yield Suspect(("weak-shuffle", "frozen-batches"), at, cause, fix)
+
+
+def _randomness(chain: Chain) -> Iterator[Suspect]:
+    codes = ("frozen-augmentation", Symptom.DRAWS_BY_POSITION)
+    for at, node in enumerate(chain.nodes):
+        function, restarts = node.function, "repeat" not in chain.kinds[at:]
+        if node.kind == "zip" and restarts:
+            for source in upstream(node):
+                if source.kind == "random" and not source.settings["rerandomize"]:
+                    cause = "Dataset.random() gives each new iterator the same seeds."
+                    yield Suspect(codes, at, cause, "pass rerandomize_each_iteration=True.")
+        if node.kind != "map":
+            continue
+        if draw := functions.traced_draw(function):
+            yield Suspect(
+                codes,
+                at,
+                f"{_named(node)} calls {draw[0]}, which runs once, when the function is traced.",
+                "draw with tf.random, or wrap the function in tf.numpy_function.",
+                "one random draw serves every sample of every epoch." if draw[1] else "",
+            )
+        if restarts and (seeded := functions.random_ops(function.seeded)):
+            yield Suspect(
+                codes,
+                at,
+                f"{seeded[0]} in {_named(node)} has a seed, its own or the global one, so it "
+                "starts over with each epoch's iterator.",
+                "draw from a tf.random.Generator or a Keras random layer made outside the "
+                "function, or call repeat() after the map and pass steps_per_epoch.",
+                "every epoch gets the same sequence of random draws.",
+            )
+        if functions.draws(function):
+            cause = f"{_named(node)} draws random numbers."
+            yield Suspect(
+                (Symptom.CHANGING_EVAL_CONTENT,), at, cause, "augment the training data only."
+            )
+            yield Suspect((Symptom.MOVED_APART,), at, cause, FAULTS["augmented-apart"].fix)
+            if parallel(node):
+                cause = f"The threads of {_named(node)} reach one generator in a varying order."
+            yield Suspect(
+                (Symptom.IRREPRODUCIBLE_CONTENT,),
+                at,
+                cause,
+                "seed its generators or Keras layers and map without num_parallel_calls, or use "
+                "tf.random.stateless_* with seeds zipped in from "
+                "Dataset.random(seed, rerandomize_each_iteration=True).",
+            )
+
+
+def _shape(chain: Chain) -> Iterator[Suspect]:
+    batches = chain.find(*BATCHING)
+    for first, second in itertools.pairwise(batches):
+        undone = {"unbatch", "flat_map", "interleave"} & set(chain.kinds[first:second])
+        if undone or chain.kinds[second] != "batch" or chain.kinds[first] == "rebatch":
+            continue
+        # Windows are made by batching twice too, but they have a fixed length.
+        leaves = tf.nest.flatten(chain.nodes[second - 1].dataset.element_spec)
+        loose = all(leaf.shape.rank and leaf.shape[0] is None for leaf in leaves)
+        ragged = any(
+            isinstance(leaf, tf.RaggedTensorSpec)
+            for leaf in tf.nest.flatten(chain.nodes[second].dataset.element_spec)
+        )
+        yield Suspect(
+            ("bad-shape", Symptom.UNEQUAL_SHAPES, Symptom.TOO_FEW_ELEMENTS),
+            second,
+            f"The data is already batched by {label(chain.nodes[first])}.",
+            "remove the second batch(), or use rebatch().",
+            "each batch is a stack of batches, with two batch axes."
+            if loose and not ragged
+            else "",
+        )
+
+
+def _length(chain: Chain) -> Iterator[Suspect]:
+    for at in reversed(range(len(chain.nodes))):
+        yield from _too_many(chain, at)
+        yield from _too_few(chain, at)
+    if chain.kinds[0] == "from_tensors":
+        cause = "from_tensors() makes a single element of the whole array."
+        yield Suspect((Symptom.TOO_FEW_ELEMENTS,), 0, cause, "use from_tensor_slices().")
+
+
+def _steps_in_a_pass(chain: Chain) -> int | None:
+    size, batch = chain.size(), chain.nodes[chain.last_batch or 0].settings
+    if not (size and batch["batch_size"]):
+        return None
+    dropping = batch["drop_remainder"] and "repeat" in chain.kinds[chain.last_batch :]
+    return (size + (0 if dropping else batch["batch_size"] - 1)) // batch["batch_size"]
+
+
+def _too_many(chain: Chain, at: int) -> Iterator[Suspect]:
+    node = chain.nodes[at]
+    if repeats_for_ever(node):
+        csv = any(op.startswith("CSVDataset") for each in chain.nodes for op in each.function.ops)
+        example = ", as in make_csv_dataset() without num_epochs=1" if csv else ""
+        steps = f"={number}" if (number := _steps_in_a_pass(chain)) is not None else ""
+        fix = f"pass steps_per_epoch{steps}, to fit() and to this check, or remove repeat()."
+        yield Suspect(("never-ends",), at, f"repeat() has no count{example}.", fix)
+    elif node.kind == "repeat" and node.settings["count"] > 1:
+        cause = f"{label(node)} puts several passes into each epoch."
+        yield Suspect((Symptom.WHOLE_COPIES,), at, cause, "remove it; fit() repeats.")
+    elif node.kind == "data_service" and not node.settings["sharded"]:
+        cause = "With sharding OFF, every worker of the service reads all the data."
+        fix = "pass processing_mode=ShardingPolicy.DYNAMIC."
+        yield Suspect((Symptom.WHOLE_COPIES, "duplicate-samples"), at, cause, fix)
+
+
+def _too_few(chain: Chain, at: int) -> Iterator[Suspect]:
+    node, codes = chain.nodes[at], ("empty", "missing-samples")
+    if node.kind == "filter" and finite(node.inputs[0]) is False:
+        cause = f"{_named(node)} passes nothing, and its input never ends."
+        yield Suspect(("stalls",), at, cause, "mend the condition, and filter before repeat().")
+    elif node.kind == "filter":
+        fix = "mend the condition, or leave what it drops out of size= and source=."
+        yield Suspect(codes, at, f"{_named(node)} drops samples.", fix)
+    elif node.kind in ("take", "skip") and any(first < at for first in chain.find(*BATCHING)):
+        cause = f"{label(node)} counts batches, not samples."
+        yield Suspect(codes, at, cause, f"call {node.kind}() before batch().")
+    elif node.kind in ("take", "skip"):
+        cause = f"{label(node)} counts samples."
+        yield Suspect(codes, at, cause, "check that count against the size.")
+    elif node.kind == "ignore_errors":
+        cause = "ignore_errors() silently drops what cannot be read."
+        yield Suspect(codes, at, cause, "remove it to see the error.")
+    elif node.kind in BATCHING and node.settings["drop_remainder"]:
+        cause = "drop_remainder=True discards the last, partial batch."
+        yield Suspect((Symptom.LOST_TAIL, "empty"), at, cause, "pass drop_remainder=False.")
+
+
+def _devices(chain: Chain) -> Iterator[Suspect]:
+    for at in chain.find(*DEVICE)[-1:]:
+        node = chain.nodes[at]
+        if "GPU" in node.settings["target_device"].upper() and not tf.config.list_logical_devices(
+            "GPU"
+        ):
+            cause = "TensorFlow sees no GPU, and silently falls back to the CPU."
+            fix = "install a GPU build and driver, and check CUDA_VISIBLE_DEVICES."
+            yield Suspect(("wrong-device",), at, cause, fix)
+        for later in range(at + 1, len(chain.nodes)):
+            if chain.kinds[later] != "prefetch":
+                cause = f"A stage after {node.kind}() brings the batches back to the host."
+                yield Suspect(
+                    ("wrong-device",), later, cause, f"make {node.kind}() the last stage."
+                )
+
+
+def _state(chain: Chain) -> Iterator[Suspect]:
+    for at, node in enumerate(chain.nodes):
+        if node.kind == "from_generator" or node.kind in DEVICE:
+            fix = "read from tensors or files." if at == 0 else "save the iterator before it."
+            yield Suspect(("not-resumable",), at, f"{node.kind}() cannot be saved.", fix)
+        elif functions.calls_python(node.function):
+            cause = f"{_named(node)} calls Python, whose state a checkpoint cannot hold."
+            yield Suspect(("not-resumable",), at, cause, "write it with TensorFlow ops.")
+        elif functions.draws(node.function) or "ReadVariableOp" in node.function.ops:
+            cause = f"{_named(node)} is stateful: it draws random numbers or reads a variable."
+            fix = "use tf.random.stateless_* with seeds that come in the data."
+            yield Suspect(("not-resumable",), at, cause, fix)

@@ -1,0 +1,196 @@
+"""A tf.data pipeline as a chain of stages, and what that chain says about one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from pipeline_checks.loaders.tensorflow import functions, private
+from pipeline_checks.loaders.tensorflow.private import Node
+
+BATCHING = {"batch", "padded_batch", "rebatch", "group_by_window", "dense_to_sparse_batch"}
+DEVICE = {"prefetch_to_device", "copy_to_device"}
+SHUFFLING = {"shuffle", "shuffle_and_repeat"}
+FILES = {"TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset", "CsvDataset"}
+# These give each element once per pass and change none.
+REORDERING = {"cache", "prefetch", "repeat", *SHUFFLING, *DEVICE}
+_ARRAYS = {"from_tensor_slices", "from_tensors", "range"}
+_NO_DATA = {"random", "dataset"}
+
+
+def cardinality(node: Node) -> int | None:
+    count = int(node.dataset.cardinality())
+    return count if count >= 0 else None
+
+
+def upstream(node: Node) -> Iterator[Node]:
+    """`node` and every stage that feeds it, on any branch."""
+    seen, waiting = set(), [node]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += node.inputs
+            yield node
+
+
+def reshuffles(node: Node) -> bool:
+    return node.kind in SHUFFLING and node.settings["reshuffle_each_iteration"] is not False
+
+
+def shuffles_inside(node: Node) -> bool:
+    return any("Shuffle" in op and "Dataset" in op for op in node.function.ops)
+
+
+def parallel(node: Node) -> bool:
+    return node.settings["num_parallel_calls"] not in (None, 1)
+
+
+def repeats_for_ever(node: Node) -> bool:
+    return node.kind in ("repeat", "shuffle_and_repeat") and node.settings["count"] < 0
+
+
+def label(node: Node) -> str:
+    kind, given = node.kind, node.settings
+    if not node.inputs or kind in FILES:
+        return kind
+    arguments = {
+        "shuffle": [given["buffer_size"]],
+        "shard": [given["num_shards"], given["index"]],
+        "repeat": [] if repeats_for_ever(node) else [given["count"]],
+    }.get(kind, [given["count"], given["batch_size"], given["target_device"]])
+    words = [functions.name(node.function), *arguments]
+    if given["drop_remainder"] and kind in BATCHING:
+        words.append("drop_remainder=True")
+    if given["reshuffle_each_iteration"] is False:
+        words.append("reshuffle_each_iteration=False")
+    return f"{kind}({', '.join(str(word) for word in words if word not in (None, ''))})"
+
+
+def finite(node: Node) -> bool | None:
+    count = int(node.dataset.cardinality())
+    if count != tf.data.UNKNOWN_CARDINALITY:
+        return count >= 0
+    inputs = [finite(each) for each in node.inputs]
+    if repeats_for_ever(node):
+        return False
+    if node.kind == "take" and node.settings["count"] >= 0:
+        return True
+    if node.kind == "zip":
+        return True if True in inputs else None if None in inputs else False
+    if node.kind == "sample_from_datasets":
+        *data, selector = inputs
+        if all(data) or selector:
+            return True
+        return False if selector is False and all(each is False for each in data) else None
+    if not inputs:
+        return node.kind in FILES or None
+    if False in inputs:
+        return None if node.kind == "take_while" else False
+    inner = {"RepeatDataset", "ShuffleAndRepeatDataset", "GeneratorDataset", "RandomDataset"}
+    captured = node.kind in ("flat_map", "interleave") and not any(
+        "Dataset" in op for op in node.function.ops
+    )
+    return None if None in inputs or inner & node.function.ops or captured else True
+
+
+def is_random_source(node: Node) -> bool:
+    """Whether `node` gives random numbers, such as seeds, and no data."""
+    return bool({each.kind for each in upstream(node)} & _NO_DATA)
+
+
+def has_fixed_order(node: Node) -> bool:
+    """Whether each pass over `node` gives the same samples in the same order, each of them once."""
+    loose = {
+        "from_generator",
+        "random",
+        "dataset",
+        "data_service",
+        "repeat",
+        "sample_from_datasets",
+    }
+    return not any(
+        each.kind in loose
+        or reshuffles(each)
+        or each.settings["deterministic"] == "false"
+        or (each.kind != "map" and not functions.is_repeatable(each.function))
+        for each in upstream(node)
+    )
+
+
+class Chain:
+    """The stages from the source to the output. At a zip it follows the first input with data."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.by_dataset: dict[int, Node] = {}
+        """The stages on every branch, by the `id` of their datasets."""
+        self.nodes = [private.graph_of(dataset, self.by_dataset)]
+        while inputs := self.nodes[0].inputs:
+            data = [each for each in inputs if not is_random_source(each)]
+            self.nodes.insert(0, (data or inputs)[0])
+        self.kinds = [node.kind for node in self.nodes]
+        self.last_batch = next(reversed(self.find(*BATCHING)), None)
+        if self.last_batch is not None and "unbatch" in self.kinds[self.last_batch :]:
+            self.last_batch = None
+
+    def find(self, *kinds: str) -> list[int]:
+        return [at for at, kind in enumerate(self.kinds) if kind in kinds]
+
+    def size(self) -> int | None:
+        """The samples that enter the last batching stage, before any repeat."""
+        end = len(self.nodes) if self.last_batch is None else self.last_batch
+        if not {"map", *REORDERING}.issuperset(self.kinds[end + 1 :]):
+            return None
+        if self.last_batch is None or self.kinds[end] == "rebatch":
+            return None
+        if self.kinds[end] == "group_by_window" and "PaddedBatchDatasetV2" not in (
+            self.nodes[end].function.ops
+        ):
+            return None
+        repeat = next((at for at in self.find("repeat", "shuffle_and_repeat") if at < end), end)
+        if not {"map", "zip", *REORDERING}.issuperset(self.kinds[repeat:end]):
+            return None
+        if "zip" in self.kinds[repeat:end] and finite(self.nodes[end - 1]):
+            repeat = end  # the other input ends it
+        return cardinality(self.nodes[repeat - 1])
+
+    def passes(self) -> int:
+        counts = [self.nodes[at].settings["count"] for at in self.find("repeat")]
+        return max([1, *counts])
+
+    def once(self) -> bool:
+        harmless = {"map", "filter", "take", "skip", "shard", "unbatch", "ignore_errors", "zip"}
+        harmless |= {*_ARRAYS, *FILES, *BATCHING, *REORDERING}
+
+        def reads_files(node: Node) -> bool:
+            return any(op.startswith(tuple(FILES)) for op in node.function.ops)
+
+        return all(node.kind in harmless or reads_files(node) for node in self.nodes)
+
+    def unchanged(self) -> bool:
+        """Whether the samples are the rows of the source, which no function has touched."""
+        cuts = {"take", "skip", "shard", "batch", *REORDERING}
+        return self.kinds[0] in ("from_tensor_slices", "range") and cuts.issuperset(self.kinds[1:])
+
+    def keeps_all(self) -> bool:
+        """Whether every sample that the source gives is delivered."""
+        keeping = {"map", "unbatch", "flat_map", "interleave", *BATCHING, *REORDERING}
+        inner = ("Filter", "Take", "Skip", "Shard", "IgnoreErrors", "Batch")
+        return all(
+            node.kind in keeping
+            and not node.settings["drop_remainder"]
+            and not any(op.startswith(inner) and "Dataset" in op for op in node.function.ops)
+            for node in self.nodes[1:]
+        )
+
+    def shuffled(self, trust_functions: bool = False) -> bool | None:
+        """A function that draws random numbers, or calls Python, could be picking the samples."""
+        nodes = list(upstream(self.nodes[-1]))
+        if any(n.kind in SHUFFLING or shuffles_inside(n) or n.kind == "random" for n in nodes):
+            return True
+        known = all(n.inputs or n.kind in _ARRAYS | FILES for n in nodes)
+        opaque = any(
+            functions.calls_python(n.function) or functions.draws(n.function) for n in nodes
+        )
+        return False if known and (trust_functions or not opaque) else None

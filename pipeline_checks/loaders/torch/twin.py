@@ -1,0 +1,185 @@
+"""A copy of a DataLoader that tells which samples each batch holds.
+
+It shares the dataset, the sampler and the collate function with the original, so it shows their
+faults. It has its own workers, so the original's are neither started nor closed.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from pipeline_checks.core.display import listing
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.loaders import stores
+from pipeline_checks.loaders.fingerprint import fingerprints
+from pipeline_checks.loaders.origin import Origin, Trace
+
+# The loaders whose __iter__ gives one batch for each list of indices, in the sampler's order.
+_KNOWN_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
+_OWN_ATTRIBUTES = ("_iterator", "iteration", "base_dataloader")
+
+
+def base_of(loader: Any) -> Any:
+    """The real DataLoader, if `loader` is accelerate's wrapper."""
+    return vars(loader).get("base_dataloader", loader)
+
+
+def can_copy(loader: Any) -> bool:
+    base = base_of(loader)
+    if base is not loader and (type(loader).__name__ != "DataLoaderShard" or loader.skip_batches):
+        return False
+    resuming = getattr(base, "next_iter_state", None) is not None
+    return type(base).__iter__.__module__.startswith(_KNOWN_LOADERS) and not resuming
+
+
+def why_untraceable(loader: Any) -> str:
+    """Empty if the sampler's indices tell which samples each batch holds."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        return "an IterableDataset has no indices"
+    in_order = getattr(loader, "in_order", True)
+    return "" if in_order else "with in_order=False, the batches do not come in the sampler's order"
+
+
+def _copy(original: Any) -> Any:
+    """`copy.copy` is misled by accelerate's wrapper, which claims the class of what it wraps."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original))
+    return twin
+
+
+class _Tap:
+    """Stands in for a sampler, and keeps the indices of the batches that have yet to arrive."""
+
+    def __init__(self) -> None:
+        self.tapped: Any = ()
+        self.waiting: collections.deque[np.ndarray] = collections.deque()
+
+    def __iter__(self) -> Iterator[Any]:
+        self.waiting = collections.deque()
+        return map(self._note, self.tapped)
+
+    def _note(self, indices: Any) -> Any:
+        try:
+            self.waiting.append(np.array(indices, ndmin=1))
+        except (ValueError, TypeError):  # a sampler may give keys of any kind
+            self.waiting.append(np.empty(0))
+        return indices
+
+    def __len__(self) -> int:
+        return len(self.tapped)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["tapped"], name)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fingerprinting:
+    """Stands in for a collate function, and fingerprints the samples before it can change them."""
+
+    collate: Callable[[Any], Any]
+    take_fingerprint: Callable[[Any], int] | None
+    """Takes the fingerprint out of a sample that carries one."""
+
+    def __call__(self, samples: list[Any]) -> tuple[Any, bytes]:
+        stored = b""
+        if self.take_fingerprint:
+            stored = np.array([self.take_fingerprint(each) for each in samples], "u8").tobytes()
+        else:
+            with contextlib.suppress(Exception):  # the batch itself may still be readable
+                stored = fingerprints(list(samples)).tobytes()
+        return self.collate(samples), stored
+
+
+class Twin:
+    def __init__(self, original: Any) -> None:
+        self._original = original
+        self.loader = _copy(original)
+        if base_of(original) is not original:
+            self.loader.base_dataloader = _copy(base_of(original))
+        vars(base_of(self.loader))["_iterator"] = None
+        self._fingerprinting = False
+        self.origin: Origin | None = None
+        self.note = why_untraceable(original)
+        self._tap = None if self.note else _Tap()
+
+    def open(self) -> Iterator[Any]:
+        base, twin = base_of(self._original), vars(base_of(self.loader))
+        # The user's code may change the loader or its dataset between epochs.
+        twin.update({k: v for k, v in vars(base).items() if k not in _OWN_ATTRIBUTES})
+        if self._tap is not None:
+            name = "sampler" if base.batch_sampler is None else "batch_sampler"
+            self._tap.tapped, twin[name] = twin[name], self._tap
+            self.origin = stores.origin_of(base.dataset)
+        elif base.batch_sampler is not None and isinstance(base.dataset, data.IterableDataset):
+            self._fingerprint_samples(twin)
+        self._adjust(twin)
+        return iter(self.loader)
+
+    def _adjust(self, attributes: dict[str, Any]) -> None:
+        """A subclass may change the copy's attributes before each pass."""
+
+    def _fingerprint_samples(self, twin: dict[str, Any]) -> None:
+        take = None
+        if hasattr(sys.modules.get("datasets"), "Features"):
+            from pipeline_checks.loaders import huggingface
+
+            if (stream := huggingface.with_fingerprints(twin["dataset"])) is not None:
+                twin["dataset"], take = stream, huggingface.take_fingerprint
+        self._fingerprinting = bool(take) or twin["collate_fn"] is not data.default_collate
+        if self._fingerprinting:
+            twin["collate_fn"] = _Fingerprinting(twin["collate_fn"], take)
+
+    def unpack(self, item: Any) -> tuple[Any, Trace | None]:
+        if self._fingerprinting:
+            return item[0], Trace(stored=np.frombuffer(item[1], np.uint64))
+        if self._tap is None or self.origin is None or not self._tap.waiting:
+            return item, None
+        return item, Trace(stores.ids_at(self.origin, self._tap.waiting.popleft()))
+
+    def explain(self, fault: Finding) -> Finding:
+        """Name the sample that an error comes from, by loading those of its batch one by one."""
+        if fault.code != "pipeline-error" or self._tap is None or self.origin is None:
+            return fault
+        ahead = 2 if base_of(self.loader) is not self.loader else 1  # accelerate reads one ahead
+        batches = itertools.islice(self._tap.waiting, ahead)
+        names = {
+            index: self.origin.name(sample)
+            for indices in batches
+            if (ids := stores.ids_at(self.origin, indices)) is not None
+            for index, sample in zip(indices.tolist(), ids.tolist())
+        }
+        # What killed a worker would kill this process too.
+        if not names or "DataLoader worker (pid" in fault.message or "timed out" in fault.message:
+            return fault
+        cause = _guilty_sample(self._original.dataset, names)
+        return dataclasses.replace(
+            fault, cause=cause or f"The batch held {listing(names.values())}."
+        )
+
+
+def _guilty_sample(dataset: Any, names: dict[int, str]) -> str | None:
+    by_shape: dict[str, list[str]] = {}
+    for index, name in names.items():
+        try:
+            by_shape.setdefault(_shapes(dataset[index]), []).append(name)
+        except Exception:
+            return f"It comes from loading {name}."
+    if len(by_shape) != 2:
+        return None
+    (odd, few), (usual, _) = sorted(by_shape.items(), key=lambda group: len(group[1]))
+    return f"The shape of {listing(few)} is {odd}, and that of the rest of the batch {usual}."
+
+
+def _shapes(sample: Any) -> str:
+    parts = sample.values() if isinstance(sample, dict) else sample
+    parts = parts if isinstance(sample, dict | tuple | list) else [sample]
+    return ", ".join(str(tuple(part.shape)) for part in parts if getattr(part, "shape", ()))

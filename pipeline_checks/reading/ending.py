@@ -1,0 +1,207 @@
+"""Findings about how an epoch ended: too soon, never, or with an error."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import traceback
+import types
+from pathlib import Path
+
+from pipeline_checks.core.display import count
+from pipeline_checks.core.findings import Finding, finding_of
+from pipeline_checks.reading import keras_fit
+from pipeline_checks.recording.epochs import Epoch, Place
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recorder import Recorder
+from pipeline_checks.recording.recording import Recording
+
+_PACKAGE = str(Path(__file__).parents[1])
+_LONGEST_ERROR = 600
+_STEPS_OF_AN_ENDLESS_PIPELINE = 32  # read even so, in case it stalls or raises first
+_TOO_MANY_PASSES = 20  # an epoch with 20 times its size is no slip in the size
+_STEPS_BEFORE_JUDGING = 2000  # with the next one: a short epoch may end by itself soon
+_SECONDS_BEFORE_JUDGING = 5
+_FIRST_LOOK_FOR_A_CYCLE = 1024
+_TIMES_ROUND_A_CYCLE = 50  # more than any deliberate oversampling
+_GIVE_UP_STEPS = 10_000
+_FEWEST_STEPS = 8  # show a pace
+
+
+class StopReading(Exception):
+    """Reading cannot go on. Without a finding, time is up and nothing is wrong."""
+
+    def __init__(self, finding: Finding | None) -> None:
+        self.finding = finding
+
+
+class EndFinder:
+    """Stops an epoch that has no limit once it is clear that it has no end either."""
+
+    def __init__(self, plan: Plan, recorder: Recorder, epoch: int) -> None:
+        self._plan, self._recorder, self._epoch = plan, recorder, epoch
+        self._start, self._next_look = time.monotonic(), _FIRST_LOOK_FOR_A_CYCLE
+        self._first_batch = 0.0
+
+    def look(self) -> None:
+        structure, recorder = self._recorder.structure, self._recorder
+        if self._plan.enough_seconds and structure.finite is not False and self._has_had_enough():
+            raise StopReading(None)
+        if structure.finite or (structure.finite is None and structure.length is not None):
+            return
+        if structure.finite is False:
+            shown = recorder.steps >= _STEPS_OF_AN_ENDLESS_PIPELINE
+            why = "and is built never to end" if shown else ""
+        else:
+            why = self._too_long() if self._plan.size or self._plan.batches else self._cycle()
+        if why:
+            raise StopReading(endless(Place(self._epoch, recorder.steps), recorder.samples, why))
+
+    def _has_had_enough(self) -> bool:
+        """Time is up, or the pace so far shows that it would be."""
+        now, recorder, enough = time.monotonic(), self._recorder, self._plan.enough_seconds or 0
+        self._first_batch = self._first_batch or now
+        length, steady = recorder.structure.length, now - self._first_batch
+        if recorder.steps == length or recorder.steps <= _FEWEST_STEPS:
+            return False
+        is_hopeless = (
+            length and steady > enough / 8 and steady / recorder.steps * length > 2 * enough
+        )
+        return bool(is_hopeless) or steady > enough
+
+    def _too_long(self) -> str:
+        plan, steps = self._plan, self._recorder.steps
+        passes = self._recorder.samples / plan.size if plan.size else steps / (plan.batches or 1)
+        waited = time.monotonic() - self._start > min(plan.timeout, _SECONDS_BEFORE_JUDGING)
+        if passes > _TOO_MANY_PASSES and (waited or steps > _STEPS_BEFORE_JUDGING):
+            return f"{passes:.0f} times what it should hold"
+        return ""
+
+    def _cycle(self) -> str:
+        steps = self._recorder.steps
+        if steps >= self._next_look:
+            self._next_look *= 2
+            if samples := self._recorder.cycle_length(_TIMES_ROUND_A_CYCLE):
+                return f"and goes round the same {samples:,} samples"
+        late = time.monotonic() - self._start > self._plan.timeout
+        if steps >= _GIVE_UP_STEPS and late and self._plan.seconds is None:
+            raise StopReading(None)
+        return ""
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    entries, entry = [], error.__traceback__
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            entries.append(entry)
+        entry = entry.tb_next
+    for kept in reversed(entries):
+        entry = types.TracebackType(entry, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+    return error.with_traceback(entry)
+
+
+def raised(error: BaseException, at: Place) -> Finding:
+    text = str(error).strip().expandtabs(2)
+    if len(text) > _LONGEST_ERROR:  # the cause is at one end or the other
+        text = f"{text[: _LONGEST_ERROR // 3]} [...] {text[-2 * _LONGEST_ERROR // 3 :]}"
+    return finding_of(
+        "pipeline-error",
+        f"{at} raised {type(error).__name__}: {text}",
+        epoch=at.epoch,
+        step=at.step,
+        error=_without_our_frames(error),
+    )
+
+
+def stalled(stall: BaseException, at: Place, timeout: float) -> Finding:
+    frames = traceback.extract_tb(_without_our_frames(stall).__traceback__)
+    own = [
+        f for f in frames if "site-packages" not in f.filename and "/lib/python" not in f.filename
+    ]
+    return finding_of(
+        "stalls",
+        f"no batch came for {timeout:g} s at {at}.",
+        cause=f"It was waiting at {own[-1].filename}:{own[-1].lineno}." if own else "",
+        epoch=at.epoch,
+        step=at.step,
+    )
+
+
+def endless(at: Place, samples: int, why: str) -> Finding:
+    return finding_of(
+        "never-ends",
+        f"epoch {at.epoch} is still going after {count(at.step, 'batch')} "
+        f"({count(samples, 'sample')}), {why}.",
+        epoch=at.epoch,
+        step=at.step,
+    )
+
+
+def given_up(recording: Recording) -> Finding | None:
+    if not recording.cut:
+        return None
+    last = recording.epochs[-1]
+    at = Place(len(recording.epochs), last.steps)
+    finding = endless(at, last.samples, "with no end in sight")
+    return dataclasses.replace(finding, fix=f"{finding.fix} If it is only long, raise timeout=.")
+
+
+def outgrown(epoch: int, length: int, claimed: int) -> Finding:
+    return finding_of(
+        "missing-samples",
+        f"the data has {count(claimed, 'batch')} in epoch {epoch}, but fit() takes {length:,}.",
+        "keep the length fixed, or call fit() again whenever it changes.",
+        cause="fit() asks for the length once, when training starts.",
+        epoch=epoch,
+        step=length + 1,
+    )
+
+
+def _empty(loop: str) -> Finding:
+    message, fix = "epoch 1, step 1 finds no data: the pipeline is empty.", ""
+    if loop == "stream":
+        message = f"{message[:-1]}, or an iterator that is already used up."
+        fix = (
+            "check its file pattern, filters and counts, or pass a function that makes a new "
+            "iterator."
+        )
+    return finding_of("empty", message, fix, epoch=1, step=1)
+
+
+def _too_few_batches(batches: int, planned: int, loop: str, length: int | None) -> tuple[str, str]:
+    """The cause and the fix, where one pass has `batches` and the epochs want more."""
+    cause = f"One pass over the data has {count(batches, 'batch')}."
+    restarts = loop == "restart" or (
+        loop == "keras" and length is not None and keras_fit.starts_again()
+    )
+    if restarts or planned == 1:
+        return cause, f"use steps_per_epoch={batches}, leave it unset, or repeat the data."
+    cause += " The loop keeps one iterator from epoch to epoch"
+    cause += ", since it cannot know the length." if loop == "keras" and length is None else "."
+    fix = f"repeat the data and use steps_per_epoch={batches}"
+    fix += ", or leave it unset." if loop == "keras" else "."
+    if share := batches // planned:
+        fix += f" As it is, steps_per_epoch={share} lasts {planned} epochs."
+    return cause, fix
+
+
+def short(
+    epochs: list[Epoch], wanted: int | None, planned: int, loop: str, length: int | None
+) -> Finding | None:
+    """The first epoch that has no batch, or fewer than `wanted`."""
+    if epochs and not epochs[0].samples:
+        return _empty(loop)
+    number = next((n for n, e in enumerate(epochs, 1) if e.steps < (wanted or 1)), None)
+    if number is None:
+        return None
+    got = epochs[number - 1].steps
+    message = f"the data ends at {Place(number, got + 1)}"
+    first = max(n for n in range(number) if epochs[n].fresh or not n)
+    batches = sum(epoch.steps for epoch in epochs[first:number])
+    if wanted and batches:
+        message += f": the epoch gets {got:,} of its {count(wanted, 'step')}."
+        cause, fix = _too_few_batches(batches, planned, loop, length)
+    else:
+        message += f": epoch {number} has no batches, after {epochs[number - 2].steps:,} before it."
+        cause, fix = "An iterator or generator can be read only once.", ""
+    return finding_of("runs-out", message, fix, cause=cause, epoch=number, step=got + 1)

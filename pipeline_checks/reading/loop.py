@@ -1,0 +1,306 @@
+"""The epoch loop: reads a pipeline as the training loop would, and hands batches to a recorder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline_checks.core import scope
+from pipeline_checks.core.display import count
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.loaders import handing_over
+from pipeline_checks.loaders.adapter import Adapter, Bundle
+from pipeline_checks.loaders.origin import Trace
+from pipeline_checks.reading import ending
+from pipeline_checks.reading.deadline import Deadline, Stalled, closing
+from pipeline_checks.reading.ending import EndFinder, StopReading
+from pipeline_checks.reading.keras_fit import FitSchedule
+from pipeline_checks.reading.progress import Progress
+from pipeline_checks.reading.supply import Supply
+from pipeline_checks.recording.budget import Pace, Trial
+from pipeline_checks.recording.epochs import Place
+from pipeline_checks.recording.plan import Plan
+from pipeline_checks.recording.recorder import Recorder
+from pipeline_checks.recording.recording import Recording
+
+_END = object()
+_BATCHES_OF_IDS = 256
+_TRIES_TO_EXPLAIN = 3  # PyTorch raises a dead worker's error whenever the signal arrives
+
+
+class EpochLoop:
+    """One training run. Use it in a `with` block, which releases all that reading took."""
+
+    def __init__(self, pipeline: Any, plan: Plan, trial: Trial | None = None) -> None:
+        self._supply = Supply(pipeline)
+        adapter = self._supply.adapter
+        if plan.whole_if_finite and adapter and adapter.structure.finite:
+            plan = dataclasses.replace(plan, steps_per_epoch=None)
+        self._plan = plan
+        self._loop = plan.loop or (adapter.loop if adapter else "restart")
+        if plan.evaluating and self._loop == "keras":
+            self._loop = "restart"
+        self._recorder = Recorder(plan)
+        self._deadline, self._progress = Deadline(plan.timeout, plan.seconds), Progress()
+        self._trial, self._end, self._pace = trial, self._deadline.end, Pace()
+        self._iterator: Iterator[Any] | None = None
+        self._prepared: Adapter | None = None
+        self._batch_of: Callable[[np.ndarray], Any] | None = None
+        self._fit: FitSchedule | None = None
+        self._epoch = 0
+        self._fault: Finding | None = None
+        self.stopped = False
+
+    def __enter__(self) -> EpochLoop:
+        self._stack = contextlib.ExitStack()
+        self._scope = self._stack.enter_context(scope.entered())
+        self._stack.enter_context(self._deadline)
+        self._stack.enter_context(handing_over(self._deadline.drain))
+        self._stack.callback(self._progress.close)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack, contextlib.suppress(Exception, Stalled):
+            self._close()
+            self._supply.finish()
+
+    def read_epoch(self) -> None:
+        self._epoch += 1
+        self._recorder.begin_epoch()
+        fresh = complete = False
+        try:
+            adapter = self._adapter()
+            self._guarded(adapter.begin_epoch)
+            fresh = self._open(adapter)
+            complete = self._take(adapter)
+            complete = self._after_batches(adapter, complete)
+            self._guarded(adapter.end_epoch)
+            self._pass_trial()
+        except StopReading as stop:
+            self._fault, self.stopped = stop.finding, True
+        self._recorder.end_epoch(fresh, complete)
+
+    def _adapter(self) -> Adapter:
+        """The adapter for this epoch, ready to be read."""
+        supply = self._supply
+        if supply.factory and (self._loop == "restart" or self._iterator is None):
+            built = self._guarded(supply.build, self._epoch - 1)
+            if supply.is_new(built):
+                self._close()
+            supply.adopt(built)
+        adapter = supply.adapter
+        assert adapter is not None
+        self._recorder.structure = adapter.structure
+        if adapter is not self._prepared:
+            first, self._prepared = self._prepared is None, adapter
+            self._use_twin(adapter)
+            if first:
+                self._start_training(adapter)
+        return adapter
+
+    def _use_twin(self, adapter: Adapter) -> None:
+        if not self._plan.twin:
+            return
+        plan = self._plan
+        try:
+            if plan.selection is not None:
+                adapter.use_selection(self._scope, plan.selection)
+            elif plan.ids_alone:
+                adapter.use_ids_alone(self._scope, plan.keeps_values)
+            else:
+                if plan.may_use_stored_rows and not self._supply.factory:
+                    self._batch_of = adapter.use_stored_rows(self._scope)
+                if self._batch_of is None:
+                    adapter.use_twin(self._scope, plan.keeps_values)
+        except Exception as error:  # a framework's private parts have moved; read the original
+            if plan.ids_alone or plan.selection:
+                raise StopReading(None) from None
+            adapter.tracing_note = f"no twin could be built ({type(error).__name__})"
+
+    def _start_training(self, adapter: Adapter) -> None:
+        if self._loop == "keras":
+            steps, at_once = self._plan.steps_per_epoch, self._plan.steps_per_execution
+            self._fit = FitSchedule(adapter.structure.length, steps, at_once)
+        self._guarded(adapter.before_training)
+        with contextlib.suppress(Exception):  # then there is no other way than to read on
+            if self._trial and (left_out := adapter.left_out(self._scope)):
+                structure = adapter.structure
+                knows_length = bool(self._plan.steps_per_epoch or structure.length)
+                end = self._trial.begin(left_out, knows_length, structure.cached)
+                self._deadline.end = min(end, self._end)
+
+    def _pass_trial(self) -> None:
+        self._deadline.end = self._end
+        if self._trial:
+            self._trial.left_out = None
+
+    def _judge_pace(self, length: int | None) -> None:
+        """Stop a reading that will not fit, so that its time goes to another kind of reading."""
+        steps, samples, seconds = self._recorder.steps, self._recorder.samples, self._plan.seconds
+        fits = None
+        if self._trial and self._trial.left_out:
+            fits = self._trial.fits(steps, samples, length)
+        elif self._plan.ids_alone and self._epoch == 1 and length and seconds:
+            self._pace.note(steps, samples)
+            if self._pace.is_far_too_slow(length, seconds, watched_for=seconds / 10):
+                fits = False
+        if fits is False:
+            raise StopReading(None)
+        if fits:
+            self._pass_trial()
+
+    def _open(self, adapter: Adapter) -> bool:
+        """Make a new iterator if the training loop would, and tell whether it did."""
+        one_stream = self._iterator is adapter.pipeline or self._loop == "stream"
+        if not one_stream and (self._loop == "restart" or not self._plan.steps_per_epoch):
+            self._close()
+        if fresh := self._iterator is None:
+            self._iterator = self._guarded(adapter.open)
+        self._recorder.origin, self._recorder.tracing_note = adapter.origin, adapter.tracing_note
+        return fresh
+
+    def _limit(self, adapter: Adapter) -> int | None:
+        if self._fit is None:
+            return self._plan.steps_per_epoch
+        claimed = adapter.structure.length if adapter.native else adapter.length()
+        if claimed and self._fit.length and claimed > self._fit.length:
+            self._recorder.note(ending.outgrown(self._epoch, self._fit.length, claimed))
+        return self._fit.limit(claimed)
+
+    def _take(self, adapter: Adapter) -> bool:
+        """Record this epoch's batches, and tell whether the data ended before the epoch did."""
+        recorder, iterator, limit = self._recorder, self._iterator, self._limit(adapter)
+        assert iterator is not None
+        end = EndFinder(self._plan, recorder, self._epoch)
+        with contextlib.ExitStack() as stack:
+            if adapter.native:
+                feed = adapter.feed(iterator, limit, recorder.takes_bundles)
+                iterator = stack.enter_context(contextlib.closing(self._deadline.drain(feed)))  # type: ignore[type-var]
+            elif adapter.gives_only_ids:
+                iterator = _in_bundles(adapter, itertools.islice(iterator, limit))
+            while adapter.native or recorder.steps != limit:
+                if (item := self._guarded(next, iterator, _END, native=adapter.native)) is _END:
+                    break
+                self._record(adapter, item)
+                del item  # free a large batch before the next is waited for
+                if self._progress.due:
+                    self._show_progress(limit or adapter.structure.length)
+                if self._trial or self._plan.ids_alone:
+                    self._judge_pace(limit or adapter.structure.length)
+                if limit is None or self._plan.enough_seconds:
+                    end.look()
+        return recorder.steps != limit
+
+    def _record(self, adapter: Adapter, item: Any) -> None:
+        sizes = item.sizes.tolist() if isinstance(item, Bundle) else None
+        if adapter.gives_only_ids:
+            self._recorder.add(item.joined, Trace(item.joined), sizes, owned=True)
+            return
+        batch, trace = adapter.unpack(item if sizes is None else item.joined)
+        if self._batch_of and trace and trace.rows is not None:
+            self._recorder.add_rows(trace.rows, sizes or [len(trace.rows)], self._batch_of)
+        else:
+            self._recorder.add(batch, trace, sizes, owned=adapter.native)
+
+    def _after_batches(self, adapter: Adapter, exhausted: bool) -> bool:
+        """Close an iterator that has no more use, and tell whether its pass is complete."""
+        complete = exhausted
+        if self._fit is not None:
+            complete = self._fit.iterator_is_done(self._recorder.steps, exhausted)
+        if complete and (self._fit is not None or (adapter.native and self._loop == "restart")):
+            self._close(exhausted)
+        return complete
+
+    def _close(self, exhausted: bool = False) -> None:
+        iterator, self._iterator = self._iterator, None
+        if self._fit is not None:
+            self._fit.seen = 0
+        if iterator is not None and self._supply.adapter is not None:
+            wait = closing(self._supply.adapter, iterator)
+            # tf.data may take as long to end its tuning thread as the pass took. At the data's end
+            # it holds no file or lock, so the next epoch need not wait.
+            if exhausted:
+                self._stack.callback(wait)
+            else:
+                wait()
+
+    def _guarded(self, function: Callable[..., Any], *given: Any, native: bool = False) -> Any:
+        """Run the pipeline's own code. What goes wrong in it is a finding, not our error."""
+        try:
+            return function(*given) if native else self._deadline.call(function, *given)
+        except Stalled as stall:
+            at = Place(self._epoch, self._recorder.steps + self._deadline.pending + 1)
+            timed_out = not self._deadline.spent
+            finding = ending.stalled(stall, at, self._plan.timeout) if timed_out else None
+        except Exception as error:
+            finding = ending.raised(error, Place(self._epoch, self._recorder.steps + 1))
+        raise StopReading(finding)
+
+    def _show_progress(self, total: int | None) -> None:
+        steps = self._recorder.steps
+        done = f"{steps:,} of {count(total, 'batch')}" if total else count(steps, "batch")
+        self._progress.show(f"reading epoch {self._epoch}: {done}")
+
+    def _explained(self, fault: Finding) -> Finding:
+        """With what only the framework can tell. Finding that out may run the user's code."""
+        adapter = self._supply.adapter
+        with contextlib.suppress(Stalled):
+            for _ in range(_TRIES_TO_EXPLAIN):
+                with contextlib.suppress(Exception):
+                    self._close()
+                    return self._deadline.call(adapter.explain, fault) if adapter else fault
+        return fault
+
+    def recording(self) -> Recording:
+        recording = self._recorder.recording(self._loop)
+        plan, epochs = self._plan, recording.epochs[: -1 if self.stopped else None]
+        length = recording.structure.length
+        fault = ending.short(epochs, plan.steps_per_epoch, plan.epochs, self._loop, length)
+        fault = fault or self._fault
+        recording.fault = fault and self._explained(fault)
+        recording.cut = self.stopped and self._fault is None
+        if plan.probes and self._supply.adapter and not self.stopped:
+            with contextlib.suppress(Exception):  # the verdicts do not depend on it
+                recording.probe = self._supply.adapter.probe()
+        return recording
+
+
+def _in_bundles(adapter: Adapter, items: Iterator[Any]) -> Iterator[Bundle]:
+    batches = (adapter.unpack(item)[0] for item in items)
+    while some := list(itertools.islice(batches, _BATCHES_OF_IDS)):
+        yield Bundle(np.concatenate(some), np.array(list(map(len, some))))
+
+
+def read(
+    pipeline: Any,
+    plan: Plan,
+    wants_more: Callable[[Recording], bool] | None = None,
+    trial: Trial | None = None,
+) -> Recording:
+    """Read the planned epochs, and further ones for as long as `wants_more` says."""
+    with EpochLoop(pipeline, plan, trial) as loop:
+
+        def read_epochs(number: int) -> Recording:
+            for _ in range(number):
+                if not loop.stopped:
+                    loop.read_epoch()
+            return loop.recording()
+
+        recording = read_epochs(plan.epochs)
+        while wants_more and not loop.stopped and not recording.fault and wants_more(recording):
+            longer = read_epochs(1 + len(recording.epochs) // 4)
+            if longer.cut or (longer.fault and longer.fault.code == "runs-out"):
+                break  # the user did not ask for these epochs, so the pipeline need not have them
+            recording = longer
+        return recording
+
+
+def record(pipeline: Any, **options: Any) -> Recording:
+    """`read` with a `Plan`'s fields as arguments. What is wrong goes in `.fault`."""
+    recording = read(pipeline, Plan(**options))
+    return dataclasses.replace(recording, fault=recording.fault or ending.given_up(recording))

@@ -1,0 +1,245 @@
+"""The classes of two splits: `unseen-class`, `label-mapping`, and labels that say nothing."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline_checks.checks import chance, evidence, leaf_kinds, skew
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.core.display import count, listing
+from pipeline_checks.core.findings import Finding, Unchecked, finding_of
+from pipeline_checks.loaders.fingerprint import numbers_of
+from pipeline_checks.recording.epochs import Leaf
+from pipeline_checks.values import features
+
+_UNLIKELY = math.log(1000)  # for a warning; a rare class lands in validation alone by chance
+_MOST_NAMES = 2000
+_MOST_SAMPLES = 1500
+_FEWEST_SAMPLES = 30
+_MOST_CLASSES = 200
+_NEIGHBOURS = 5
+# As shares of the way from guessing to always being right.
+_LEARNABLE = 0.3
+_PLAINLY_LEARNABLE = 0.5
+_USELESS = 0.08
+_GAIN = 0.15
+
+
+def classes(a: Observed, b: Observed) -> Results:
+    """`a` is the training data."""
+    leaf = leaf_kinds.class_leaf(a)
+    other = next((each for each in b.labels if leaf and each.path == leaf.path), None)
+    if leaf is None or other is None or leaf_kinds.class_numbers(leaf_kinds.kept(b), other) is None:
+        return
+    found = _folders_differ(a, b, leaf, other) or _unseen(a, b, leaf, other)
+    if found := found or _by_neighbours(a, b, leaf, other):
+        yield found
+    elif a.recording.shortcut:
+        reason = "the labels of only some training samples were read."
+        yield Unchecked("unseen-class", reason, "more max_seconds=")
+
+
+def _all_classes(observed: Observed, leaf: Leaf, epochs: int | None = None) -> np.ndarray | None:
+    """Of every sample. A one-hot label's class is looked up by its fingerprint."""
+    recording = observed.recording
+    hashes = np.concatenate(
+        [epoch.columns[leaf.path].hashes for epoch in recording.epochs[:epochs]]
+    )
+    if leaf.scalar:
+        return numbers_of(hashes).astype(np.int64) if leaf.numeric else hashes.view(np.int64)
+    first = recording.epochs[0]
+    numbers = leaf_kinds.class_numbers(first.kept, leaf)
+    assert numbers is not None
+    known = dict(
+        zip(first.columns[leaf.path].hashes[first.kept.positions].tolist(), numbers.tolist())
+    )
+    different, inverse = np.unique(hashes, return_inverse=True)
+    if not known.keys() >= set(different.tolist()):
+        return None
+    return np.array([known[each] for each in different.tolist()])[inverse]
+
+
+def class_names(observed: Observed, leaf: Leaf) -> dict[int, str]:
+    """Of classes that are text."""
+    samples = leaf_kinds.kept(observed)
+    numbers = leaf_kinds.class_numbers(samples, leaf)
+    if leaf.numeric or numbers is None:
+        return {}
+    texts = (os.fsdecode(text) for text in samples.values[leaf.path])
+    return dict(zip(numbers.tolist(), texts))
+
+
+def class_counts(observed: Observed, leaf: Leaf) -> dict[int, int]:
+    """In the first epoch, or in the samples kept of it if its labels are soft."""
+    found = _all_classes(observed, leaf, 1)
+    found = leaf_kinds.class_numbers(leaf_kinds.kept(observed), leaf) if found is None else found
+    values, times = np.unique([] if found is None else found, return_counts=True)
+    return dict(zip(values.tolist(), times.tolist()))
+
+
+def _unseen(a: Observed, b: Observed, leaf: Leaf, other: Leaf) -> Finding | None:
+    ours, theirs = _all_classes(a, leaf), _all_classes(b, other, 1)
+    saw_all = any(each.is_complete for each in a.passes) and not a.recording.shortcut
+    if ours is None or theirs is None or not saw_all:
+        return None
+    theirs = theirs[theirs >= 0] if other.numeric else theirs  # -1 marks a sample with no label
+    lacking, times = np.unique(theirs[~np.isin(theirs, ours)], return_counts=True)
+    if not len(lacking):
+        return None
+    share = len(theirs) / (len(theirs) + len(a.passes[0]))
+    surprise = -(times.max() - 1) * math.log(share) - math.log(len(np.unique(ours)))
+    names = class_names(b, other)
+    message = (
+        f"{times.sum():,} of the {count(len(theirs), 'validation sample')} are of "
+        f"{'classes' if len(lacking) > 1 else 'a class'} that training never has: "
+        f"{listing(names.get(value, value) for value in lacking.tolist())}."
+    )
+    model, by_fit = a.hints.model, "validation_split" in a.structure.stages
+    classifies = bool(model and model.classes and not model.classes_are_guessed)
+    if surprise < _UNLIKELY:
+        return None
+    cause = (
+        "validation_split holds out the end of the arrays, before any shuffle." if by_fit else ""
+    )
+    is_sure = (classifies or by_fit) and surprise > chance.CONVINCING
+    return finding_of("unseen-class", message, cause=cause, is_warning=not is_sure)
+
+
+def _classes_by_folder(observed: Observed, leaf: Leaf) -> dict[str, int]:
+    """Empty unless each folder's files are all of one class."""
+    first, numbers = (
+        observed.recording.epochs[0],
+        leaf_kinds.class_numbers(leaf_kinds.kept(observed), leaf),
+    )
+    if observed.origin is None or numbers is None or not observed.origin.stores[0].path(0):
+        return {}
+    found = defaultdict(set)
+    step = -(-len(numbers) // _MOST_NAMES)
+    for position, number in zip(first.kept.positions[::step].tolist(), numbers[::step].tolist()):
+        found[os.path.basename(os.path.dirname(first.sample_name(position) or ""))].add(number)
+    pure = len(found) > 1 and all(len(each) == 1 for each in found.values())
+    return {name: min(each) for name, each in found.items()} if pure else {}
+
+
+def _folders_differ(a: Observed, b: Observed, leaf: Leaf, other: Leaf) -> Finding | None:
+    ours, theirs = _classes_by_folder(a, leaf), _classes_by_folder(b, other)
+    differing = sorted(name for name in ours if theirs.get(name, ours[name]) != ours[name])
+    # Open-set data may have a folder for each person, numbered from 0 in each split.
+    if not differing or not leaf.numeric:
+        return None
+    shown = (
+        f"{name!r} is {ours[name]} in training but {theirs[name]} in validation"
+        for name in differing
+    )
+    message = f"the splits number their folders differently: {listing(shown, len(differing))}."
+    cause = "Each split numbers the folders that it has, and one of them lacks some."
+    return finding_of("label-mapping", message, cause=cause if ours.keys() != theirs.keys() else "")
+
+
+@dataclass(frozen=True)
+class _Split:
+    indices: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+
+    def first(self, size: int) -> _Split:
+        return _Split(self.indices[:size], self.x[:size], self.y[:size])
+
+
+def _predictions(known: _Split, asked: _Split, classes: int) -> np.ndarray:
+    """By the nearest samples, leaving out each sample itself. All classes weigh the same."""
+    distances = (known.x**2).sum(1) - 2 * asked.x @ known.x.T
+    if known is asked:
+        np.fill_diagonal(distances, np.inf)
+    nearest = np.argpartition(distances, _NEIGHBOURS, axis=1)[:, :_NEIGHBOURS]
+    votes = np.zeros((len(nearest), classes))
+    weights = np.bincount(known.y, minlength=classes)[known.y[nearest]] ** -0.5
+    np.add.at(votes, (np.arange(len(nearest))[:, None], known.y[nearest]), weights)
+    return votes.argmax(1)
+
+
+def _skill(guesses: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+    """Cohen's kappa, and the evidence that the guesses are better than chance."""
+    size = max(guesses.max(), truth.max()) + 1
+    usual = float(np.bincount(guesses, minlength=size) @ np.bincount(truth, minlength=size))
+    usual, right = usual / len(truth) ** 2, int((guesses == truth).sum())
+    kappa = (right / len(truth) - usual) / (1 - usual) if usual < 1 else 0.0
+    return kappa, chance.of_count(right, len(truth), usual)
+
+
+def _by_neighbours(a: Observed, b: Observed, leaf: Leaf, other: Leaf) -> Finding | None:
+    here, there = (
+        leaf_kinds.class_numbers(leaf_kinds.kept(x), y) for x, y in ((a, leaf), (b, other))
+    )
+    if here is None or there is None or (found := features.of_both(a, b, _MOST_SAMPLES)) is None:
+        return None
+    values, numbers = np.unique(np.concatenate([here, there]), return_inverse=True)
+    ours, theirs = (
+        _Split(indices, x, y[indices])
+        for (indices, x), y in zip(found, np.split(numbers, [len(here)]))
+    )
+    if len(values) > _MOST_CLASSES or min(len(ours.y), len(theirs.y)) < _FEWEST_SAMPLES:
+        return None
+    guesses = _predictions(ours, theirs, len(values))
+    names = [{**class_names(a, leaf), **class_names(b, other)}.get(v, v) for v in values.tolist()]
+    renumbered = _renumbered(ours, theirs, guesses, names)
+    if renumbered is not None:
+        return evidence.shown(renumbered, b, theirs.indices[guesses != theirs.y])
+    if _skill(guesses, theirs.y)[0] > _USELESS:
+        return None
+    return _uninformative(a, ours, theirs, len(values))
+
+
+def _renumbered(
+    ours: _Split, theirs: _Split, guesses: np.ndarray, names: list[object]
+) -> Finding | None:
+    from scipy.optimize import linear_sum_assignment
+
+    table = np.zeros((len(names), len(names)))
+    np.add.at(table, (theirs.y, guesses), 1)
+    mapping = linear_sum_assignment(table + 0.5 * np.eye(len(names)), maximize=True)[1]
+    before, after = guesses == theirs.y, guesses == mapping[theirs.y]
+    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+    moved = np.flatnonzero((mapping != np.arange(len(names))) & (table.sum(1) > 0))
+    # The best of many renumberings gains something by chance.
+    tries = len(moved) * math.log(len(names)) / 2
+    if chance.of_count(gained, gained + lost, 0.5) < chance.CONVINCING + tries:
+        return None
+    own = _skill(_predictions(ours, ours, len(names)), ours.y)[0]
+    skill = _skill(guesses, mapping[theirs.y])[0]
+    if (gained - lost) / len(before) < _GAIN or skill < max(_LEARNABLE, 0.6 * own):
+        return None
+    pairs = (f"{names[number]} there is {names[mapping[number]]}" for number in moved)
+    message = (
+        f"validation samples have the class of their nearest training samples {before.mean():.0%} "
+        f"of the time, but {after.mean():.0%} once their classes are renumbered: "
+        f"{listing(pairs, len(moved))} in training."
+    )
+    return finding_of("label-mapping", message)
+
+
+def _uninformative(a: Observed, ours: _Split, theirs: _Split, classes: int) -> Finding | None:
+    """Both splits are judged on equally many samples, each by its own nearest neighbours."""
+    size = min(len(ours.y), len(theirs.y))
+    parts = {"training": ours.first(size), "validation": theirs.first(size)}
+    skills = {
+        name: _skill(_predictions(part, part, classes), part.y) for name, part in parts.items()
+    }
+    bad, good = sorted(skills, key=lambda name: skills[name][0])
+    (kappa, surprise), useless = skills[good], skills[bad][0]
+    if kappa < _LEARNABLE or surprise < chance.CONVINCING or useless > min(2 * _USELESS, kappa / 4):
+        return None
+    if bad == "training" and any(skew.is_augmented(a, leaf) for leaf in a.inputs):
+        return None  # augmentation alone can hide the classes from so simple a model
+    if len(np.unique(parts[bad].y)) < 2 or np.bincount(parts[bad].y).max() > 0.9 * size:
+        return None
+    message = (
+        f"in the {good} data, like samples have the same class (kappa {kappa:.2f}), but in the "
+        f"{bad} data the labels say nothing about the inputs (kappa {useless:.2f})."
+    )
+    return finding_of("misaligned", message, is_warning=kappa < _PLAINLY_LEARNABLE)

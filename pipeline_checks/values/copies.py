@@ -1,0 +1,187 @@
+"""`leakage` that is not exact: near copies of pictures, and windows that overlap."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from pipeline_checks.checks import chance, evidence, leaf_kinds, windows
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.checks.tally import among
+from pipeline_checks.core.display import count
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.recording.epochs import Leaf
+from pipeline_checks.recording.summaries.splits import picture_leaf, signatures_of
+from pipeline_checks.values import neighbours
+
+_CODE = "leakage"
+_SHORTEST_SIDE = 16  # smaller pictures, such as digits of 8 x 8, are much alike by nature
+_NEIGHBOUR, _FARTHEST = 16, 48
+_CANDIDATES = 256
+# The nearest picture's distance as a share of the 16th nearest's, and the least correlation.
+_SAME_PICTURE = (0.2, 0.98)
+_SIBLING = (0.6, 0.8)
+_MANY_SIBLINGS = 0.12
+# Measured on tiles of photographs: different tiles of an edge or of a brick wall correlate by up to
+# 0.994, but they have few strong frequencies, or further training pictures are nearly as alike.
+_FEWEST_FREQUENCIES = 13
+_NEXT_LIKENESS = 0.8
+_SURELY_THE_SAME = 0.99
+_MANY_COPIES = 5
+_NAMED = 3
+_MOST_WINDOWS = 0.5
+_FEWEST_WINDOWS = 10
+
+
+def near_copies(a: Observed, b: Observed) -> Results:
+    """`a` is the training data."""
+    theirs = {leaf.path: leaf for leaf in b.inputs}
+    for leaf in a.inputs:
+        if leaf.path in theirs and (found := _overlapping(a, b, leaf)):
+            yield found
+            return
+    if found := _pictures(a, b):
+        yield found
+
+
+def _overlapping(a: Observed, b: Observed, leaf: Leaf) -> Finding | None:
+    """A split by time also shares steps, but never a validation window's newest ones."""
+    here, there = (windows.stretches(leaf_kinds.kept(x).values.get(leaf.path, [])) for x in (a, b))
+    if here is None or there is None:
+        return None
+    known = here[:, :-1].ravel()
+    found, usual = ((each[:, -1] != 0) & among(each[:, -1], known) for each in (there, here))
+    # Coarse values agree by chance, and then do so backwards too.
+    backwards = windows.stretches(leaf_kinds.kept(b).values[leaf.path][:, ::-1])  # type: ignore[call-overload]
+    assert backwards is not None
+    by_chance = ((backwards[:, 0] != 0) & among(backwards[:, 0], known)).sum()
+    if found.sum() < max(_FEWEST_WINDOWS, 5 * by_chance) or found.mean() < max(
+        0.05, _MOST_WINDOWS * usual.mean()
+    ):
+        return None
+    message = (
+        f"the samples in {leaf.name} are overlapping windows, and the newest steps of "
+        f"{found.sum():,} of the {len(found):,} validation windows looked at lie inside training "
+        f"windows, as for {evidence.name_of_kept(b, int(found.argmax()))}."
+    )
+    fix = "split the series or the documents first, and cut each part into windows after that."
+    # Texts also share their boilerplate.
+    return Finding(_CODE, message, fix, is_warning=not leaf.real)
+
+
+def _vectors(observed: Observed, leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """The positions in the first epoch of the different pictures that have detail, and vectors."""
+    first = observed.recording.epochs[0]
+    if first.signatures is not None:
+        positions, signatures = np.arange(len(first.signatures)), first.signatures
+    else:
+        positions, signatures = first.kept.positions, signatures_of(first.kept.values[leaf.path])
+    chosen = np.sort(np.unique(first.of([leaf.path])[positions], return_index=True)[1])
+    chosen = chosen[np.asarray(signatures.any(1))[chosen]]
+    return positions[chosen], neighbours.unit_vectors(signatures[chosen])
+
+
+def _distances(likeness: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.maximum(1 - likeness, 1e-5))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Nearness:
+    """Of some pictures to the training data."""
+
+    likeness: np.ndarray
+    next_likeness: np.ndarray
+    ratios: np.ndarray
+    dimensions: np.ndarray
+    """In how many ways the pictures around each differ. With few, one is far closer by chance."""
+
+    def within(self, limits: tuple[float, float]) -> np.ndarray:
+        return (self.ratios < limits[0]) & (self.likeness > limits[1])
+
+    def chances(self, ratios: np.ndarray | float) -> np.ndarray:
+        return np.minimum(_NEIGHBOUR * np.power(ratios, self.dimensions), 1)
+
+
+def _nearness(known: np.ndarray, asked: np.ndarray, skip: int = 0) -> _Nearness:
+    likeness = neighbours.most_like(known, asked, _FARTHEST + skip)[:, skip:]
+    distances = _distances(likeness)
+    growth = np.log(distances[:, -1] / distances[:, _NEIGHBOUR - 1])
+    dimensions = np.log(_FARTHEST / _NEIGHBOUR) / np.maximum(growth, 1e-3)
+    # The estimate for one picture is rough, so it is halfway to the typical one at best.
+    dimensions = np.minimum(dimensions, np.median(dimensions))
+    ratios = distances[:, 0] / distances[:, _NEIGHBOUR - 1]
+    return _Nearness(likeness[:, 0], likeness[:, 1], ratios, dimensions)
+
+
+def _has_detail(vectors: np.ndarray) -> np.ndarray:
+    return (vectors**4).sum(1) * _FEWEST_FREQUENCIES < 1
+
+
+def _pictures(a: Observed, b: Observed) -> Finding | None:
+    leaf, other = (picture_leaf(each.recording.per_sample) for each in (a, b))
+    if leaf is None or other is None or leaf not in leaf_kinds.pictures(a):
+        return None
+    if sorted(length or _SHORTEST_SIDE for length in leaf.shape)[-2] < _SHORTEST_SIDE:
+        return None
+    (here, known), (there, asked) = _vectors(a, leaf), _vectors(b, other)
+    if len(known) <= _FARTHEST or not len(asked):
+        return None
+    neighbours.remove_what_all_share(known, asked)
+    partners, likeness = neighbours.nearest(known, asked)
+    closest = np.argsort(-likeness)[:_CANDIDATES]
+    if not len(closest := closest[likeness[closest] > _SIBLING[1]]):
+        return None
+    near = _nearness(known, asked[closest])
+    same = near.within(_SAME_PICTURE) & (near.chances(near.ratios) * len(asked) < 1e-3)
+    plain = same & _has_detail(asked[closest]) & (near.next_likeness < _NEXT_LIKENESS)
+    is_sure = plain.sum() >= _MANY_COPIES or (near.likeness[plain] > _SURELY_THE_SAME).any()
+    total = count(len(asked), "validation picture")
+    if siblings := _share_of_siblings(known, _some(asked)):
+        shown, what = closest[np.argsort(near.ratios)], f"about {siblings:.0%} of the {total}"
+    elif is_sure or plain.sum() > 1:
+        shown, what = closest[plain], f"at least {plain.sum():,} of the {total}"
+    else:
+        return None
+    # The frames of a video, and the slices of a scan, are as alike within the training data.
+    own = _nearness(known, _some(known), skip=1).within(_SIBLING) & _has_detail(_some(known))
+    pairs = [(int(there[at]), int(here[partners[at]])) for at in shown[:_NAMED]]
+    return _finding(a, b, what, pairs, bool(is_sure and own.mean() < _MANY_SIBLINGS))
+
+
+def _some(vectors: np.ndarray) -> np.ndarray:
+    return vectors[:: -(-len(vectors) // _CANDIDATES)]
+
+
+def _share_of_siblings(known: np.ndarray, asked: np.ndarray) -> float:
+    """Of pictures whose nearest is far closer than the rest. 0 if chance explains it."""
+    near = _nearness(known, asked)
+    found = near.within(_SIBLING) & _has_detail(asked)
+    usual = float(near.chances(_SIBLING[0]).mean())
+    many = found.mean() > max(_MANY_SIBLINGS, min(3 * usual, (1 + usual) / 2))
+    unlikely = chance.of_count(int(found.sum()), len(found), usual) > chance.CONVINCING / 2
+    return float(found.mean()) if many and unlikely else 0.0
+
+
+def _finding(
+    a: Observed, b: Observed, what: str, pairs: list[tuple[int, int]], is_sure: bool
+) -> Finding:
+    examples = [
+        (evidence.example_at(b, theirs), evidence.example_at(a, ours)) for theirs, ours in pairs
+    ]
+    closest = "; ".join(
+        f"{evidence.name_at(b, theirs)} and {evidence.name_at(a, ours)}" for theirs, ours in pairs
+    )
+    message = (
+        f"{what} have a near copy in the training data.\nClosest, validation first: {closest}."
+    )
+    fix = (
+        "split the originals before augmenting them, keep each video, patient or scene in one "
+        "split, and remove re-encoded copies."
+    )
+    sides = [
+        dataclasses.replace(example, caption=f"{split}: {example.caption}")
+        for pair in examples
+        for split, example in zip(("validation", "training"), pair)
+    ]
+    return Finding(_CODE, message, fix, is_warning=not is_sure, examples=tuple(sides))

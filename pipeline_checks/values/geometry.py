@@ -1,0 +1,221 @@
+"""`augmented-apart`: a picture moves, and its mask, boxes or points do not move with it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline_checks.checks import evidence, leaf_kinds
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.checks.tally import matched, signature
+from pipeline_checks.core.faults import Symptom
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.recording.epochs import Leaf
+from pipeline_checks.recording.pictures import as_picture
+from pipeline_checks.values import coordinates, warps
+from pipeline_checks.values.warps import FLIPS, Warp
+
+_CODE = "augmented-apart"
+_MOST_PAIRS = 48
+_APART = 0.15  # of the samples; a flip that is drawn twice parts half of them
+_FEWEST_APART = 4
+_AGREES, _DISAGREES = 0.75, 0.5  # correlations of blurred masks; a pixel's error leaves over 0.9
+_ON_EDGES = 0.45
+_BETTER = 0.25
+_MOST_MASK_VALUES = 64
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """One sample in the first two epochs, and how its picture moved between them."""
+
+    old: int
+    new: int
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    warps: list[Warp]
+
+
+def geometry(observed: Observed) -> Results:
+    masks, points = leaf_kinds.masks(observed), leaf_kinds.coordinates(observed)
+    if not (masks or points):
+        return
+    picture = leaf_kinds.pictures(observed)[0]
+    pairs = list(_pairs(observed, picture))
+    found = [_mask_stays_behind(observed, picture, leaf, pairs) for leaf in masks]
+    found += [_points_stay_behind(observed, picture, leaf, pairs) for leaf in points]
+    sure = [each for each in found if each and not each.is_warning]
+    off_edges = (_mask_off_the_edges(observed, picture, leaf) for leaf in masks)
+    yield from sure[:1] or [*filter(None, off_edges), *filter(None, found)][:1]
+
+
+def _pairs(observed: Observed, leaf: Leaf) -> Iterator[_Pair]:
+    identity, epochs = observed.identity, observed.recording.epochs[:2]
+    if len(epochs) < 2 or not identity.is_known or identity.is_all_content:
+        return
+    a, b = epochs
+    if not (len(a.kept) and len(b.kept)) or signature(a.content) == signature(b.content):
+        return
+    old, new = matched(*(identity.of(epoch)[epoch.kept.positions] for epoch in epochs))
+    for here, there in zip(old[:_MOST_PAIRS].tolist(), new.tolist()):
+        first, second = (
+            as_picture(a.kept.values[leaf.path][here]),
+            as_picture(b.kept.values[leaf.path][there]),
+        )
+        if first is None or second is None:
+            continue
+        if found := warps.warps_between(warps.detail(first), warps.detail(second)):
+            yield _Pair(here, there, (first.shape, second.shape), found)
+
+
+def _both(observed: Observed, leaf: Leaf, pair: _Pair) -> tuple[np.ndarray, np.ndarray]:
+    a, b = (epoch.kept.values[leaf.path] for epoch in observed.recording.epochs[:2])
+    return a[pair.old], b[pair.new]
+
+
+def _finding(observed: Observed, message: str, apart: list[_Pair], fix: str = "") -> Finding:
+    message += f" One is {evidence.name_of_kept(observed, apart[0].old)}."
+    found = observed.finding(_CODE, message, fix, Symptom.MOVED_APART)
+    examples = [
+        evidence.example(observed, index, epoch)
+        for pair in apart[: evidence.MOST_EXAMPLES // 2]
+        for epoch, index in enumerate((pair.old, pair.new))
+    ]
+    return dataclasses.replace(found, examples=tuple(examples), fix=fix or found.fix)
+
+
+def _are_many(apart: list[_Pair], judged: int) -> bool:
+    return len(apart) >= max(_FEWEST_APART, _APART * judged)
+
+
+def _foregrounds(*masks: np.ndarray) -> list[np.ndarray] | None:
+    if not (planes := leaf_kinds.as_pictures(masks)):
+        return None
+    values, times = np.unique(planes[0], return_counts=True)
+    if len(values) <= _MOST_MASK_VALUES:
+        planes = [plane != values[times.argmax()] for plane in planes]
+    return [warps.in_square(plane[..., 0], 1.0) for plane in planes]
+
+
+def _mask_stays_behind(
+    observed: Observed, picture: Leaf, leaf: Leaf, pairs: list[_Pair]
+) -> Finding | None:
+    apart, judged, flipped = [], 0, 0
+    for pair in pairs:
+        if (planes := _foregrounds(*_both(observed, leaf, pair))) is None:
+            continue
+        old, new = planes
+        scores = [warps.correlation(warp.plane(old), new) for warp in pair.warps]
+        if np.isnan(scores).any():
+            continue
+        judged += 1
+        if max(scores) < _DISAGREES:
+            apart.append(pair)
+            flips = (Warp(matrix, np.zeros(2)).plane(old) for matrix in FLIPS.values())
+            flipped += any(warps.correlation(plane, new) > 0.95 for plane in flips)
+    if not _are_many(apart, judged):
+        return None
+    message = (
+        f"between epochs 1 and 2, {picture.name} and {leaf.name} move differently in "
+        f"{len(apart)} of {judged} samples."
+    )
+    # For inpainting, an input called "mask" is drawn at random, and has nothing to follow.
+    is_sure = flipped > len(apart) / 2 or leaf.path in observed.label_paths
+    return dataclasses.replace(_finding(observed, message, apart), is_warning=not is_sure)
+
+
+def _points_stay_behind(
+    observed: Observed, picture: Leaf, leaf: Leaf, pairs: list[_Pair]
+) -> Finding | None:
+    values = [_both(observed, leaf, pair) for pair in pairs]
+    if not pairs or not all(isinstance(each, np.ndarray) for both in values for each in both):
+        return None
+    changes = any(not np.array_equal(old, new) for old, new in values)
+    is_sure = leaf_kinds.is_named_coordinates(leaf)
+    ways = coordinates.conventions([old for old, _ in values], strictly=not is_sure)
+    outcomes = [
+        [
+            coordinates.follows(way, both, pair.shapes, pair.warps)
+            for both, pair in zip(values, pairs)
+        ]
+        for way in ways
+    ]
+    if not outcomes:
+        return None
+    best = min(range(len(ways)), key=lambda n: (outcomes[n].count(False), -outcomes[n].count(True)))
+    apart = [pair for pair, follows in zip(pairs, outcomes[best]) if follows is False]
+    judged = len(pairs) - outcomes[best].count(None)
+    if not _are_many(apart, judged):
+        return _sides_not_swapped(observed, leaf, pairs, ways[best])
+    if not (is_sure or changes or ways[best].form == "corners"):
+        return None  # a few numbers that stay as they are need not be coordinates at all
+    message = (
+        f"between epochs 1 and 2, {leaf.name} does not follow the picture in {picture.name} in "
+        f"{len(apart)} of {judged} samples."
+    )
+    return dataclasses.replace(_finding(observed, message, apart), is_warning=not is_sure)
+
+
+def _sides_not_swapped(
+    observed: Observed, leaf: Leaf, pairs: list[_Pair], way: coordinates.Convention
+) -> Finding | None:
+    """In a mirrored face the left eye is the right one, so their slots must be exchanged."""
+    mirrored = [pair for pair in pairs if pair.warps[0].mirrors] if way.form == "points" else []
+    kept_slots = [
+        pair
+        for pair in mirrored
+        if coordinates.keep_their_slots(
+            way, _both(observed, leaf, pair), pair.shapes, pair.warps[0]
+        )
+    ]
+    if len(kept_slots) < max(_FEWEST_APART, 0.7 * len(mirrored)):
+        return None
+    message = (
+        f"the points in {leaf.name} have a left and a right side, but in {len(kept_slots)} of "
+        f"{len(mirrored)} mirrored samples each keeps its slot."
+    )
+    fix = "after a flip, exchange each left point with its right one."
+    return dataclasses.replace(_finding(observed, message, kept_slots, fix), is_warning=True)
+
+
+def _edges(picture: np.ndarray, is_mask: bool) -> np.ndarray:
+    values = picture.astype(np.float32)
+    steps = np.hypot(*np.gradient(values, axis=(0, 1))).max(2)
+    return warps.in_square(steps > 0 if is_mask else steps, 0.7, 4)
+
+
+def _mask_off_the_edges(observed: Observed, picture: Leaf, leaf: Leaf) -> Finding | None:
+    """With no second view of a sample: a mask's outline only fits its picture when flipped."""
+    indices = leaf_kinds.some_rows(leaf_kinds.kept(observed), leaf, _MOST_PAIRS)[0]
+    images, masks = (
+        leaf_kinds.as_pictures(leaf_kinds.arrays(observed, each, _MOST_PAIRS))
+        for each in (picture, leaf)
+    )
+    best: dict[int, str] = {}
+    judged = 0
+    for index, image, mask in zip(indices.tolist(), images, masks):
+        if not 1 < len(np.unique(mask)) <= _MOST_MASK_VALUES:
+            continue
+        edges, outline = _edges(image, False), _edges(mask, True)
+        scores = {
+            name: np.nan_to_num(warps.correlation(Warp(matrix, np.zeros(2)).plane(outline), edges))
+            for name, matrix in FLIPS.items()
+        }
+        name, judged = max(scores, key=scores.__getitem__), judged + 1
+        if scores[name] > _ON_EDGES:
+            best[index] = name if scores[name] - scores["as it is"] > _BETTER else "as it is"
+    votes = Counter(name for name in best.values() if name != "as it is")
+    if not votes or len(best) < 0.7 * judged:
+        return None
+    ((name, times),) = votes.most_common(1)
+    if times < max(2 * _FEWEST_APART, _APART * judged, votes.total() / 3):
+        return None
+    message = (
+        f"in {times} of {judged} samples, the outlines in {leaf.name} only fit the picture in "
+        f"{picture.name} once they are {name}."
+    )
+    found = observed.finding(_CODE, message, "", Symptom.MOVED_APART)
+    return evidence.shown(found, observed, [index for index in best if best[index] == name])

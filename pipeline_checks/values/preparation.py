@@ -1,0 +1,188 @@
+"""`skew` that scale does not show: swapped channels, a second vocabulary, a scaler fitted again."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pipeline_checks.checks import chance, evidence, leaf_kinds
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.checks.tally import among
+from pipeline_checks.core.display import count
+from pipeline_checks.core.findings import Finding
+from pipeline_checks.loaders.fingerprint import combine, fingerprints
+from pipeline_checks.recording.epochs import Leaf, Moments
+from pipeline_checks.values import text
+
+_MOST_PICTURES = 1024
+_CLOSER = 3
+_FEWEST_PAIRS = 500
+_STRUCTURED = 0.1  # real text has at least this share more known pairs than its words in any order
+_LOST_STRUCTURE = 0.35
+_ALL_IDS = 0.95
+_EXACT = 1e-4
+_FEWEST_ROWS = 20
+_MOST_COLUMNS = 0.8
+
+
+def preparation(a: Observed, b: Observed) -> Results:
+    """`a` is the training data."""
+    theirs = {leaf.path: leaf for leaf in b.recording.per_sample}
+    rules = (
+        (_swapped_channels, leaf_kinds.pictures(a)),
+        (_second_vocabulary, leaf_kinds.tokens(a)),
+    )
+    found = [
+        rule(a, b, leaf, theirs[leaf.path])
+        for rule, leaves in rules
+        for leaf in leaves
+        if leaf.path in theirs
+    ]
+    yield from filter(None, [*found, _fitted_again(a, b)])
+
+
+def _colours(observed: Observed, leaf: Leaf) -> np.ndarray:
+    pictures = leaf_kinds.as_pictures(leaf_kinds.arrays(observed, leaf, _MOST_PICTURES))
+    strides = [max(1, min(picture.shape[:2]) // 16) for picture in pictures]
+    means = [p[::n, ::n].reshape(-1, p.shape[2]).mean(0) for p, n in zip(pictures, strides)]
+    return np.array(means, float) if pictures and pictures[0].shape[2] == 3 else np.empty((0, 3))
+
+
+def _swapped_channels(a: Observed, b: Observed, ours: Leaf, theirs: Leaf) -> Finding | None:
+    here, there = (
+        colours[:, 0] - colours[:, 2] for colours in (_colours(a, ours), _colours(b, theirs))
+    )
+    if min(len(here), len(there)) < 4:
+        return None
+    as_they_are = chance.of_difference(here, there)
+    levels = np.linspace(0.1, 0.9, 9)
+    gaps = [
+        np.abs(np.quantile(here, levels) - np.quantile(x, levels)).mean() for x in (there, -there)
+    ]
+    if as_they_are < chance.CONVINCING / 2 or gaps[0] < _CLOSER * gaps[1]:
+        return None
+    message = (
+        f"in {ours.name}, the first channel less the third averages {here.mean():.3g} in the "
+        f"training data but {there.mean():.3g} in the validation data, as if red and blue were "
+        "swapped."
+    )
+    fix = "read both in one channel order; OpenCV gives blue, green, red."
+    examples = (*(evidence.example(x, index) for x in (a, b) for index in range(2)),)
+    is_sure = as_they_are >= chance.CONVINCING
+    return Finding("skew", message, fix, is_warning=not is_sure, examples=examples)
+
+
+def _sentences(observed: Observed, leaf: Leaf) -> list[np.ndarray]:
+    rows = leaf_kinds.arrays(observed, leaf) if leaf_kinds.is_sequence_of_integers(leaf) else []
+    different = np.unique(fingerprints(rows), return_index=True)[1]
+    return text.without_padding([rows[index] for index in different])
+
+
+def _pairs(rows: list[np.ndarray]) -> np.ndarray:
+    ends = [np.concatenate([row[part] for row in rows]) for part in (slice(-1), slice(1, None))]
+    return combine(end.astype(np.uint64) for end in ends)
+
+
+def _order_gain(rows: list[np.ndarray], known: np.ndarray) -> float:
+    """How many more of the rows' pairs of neighbours are known than with shuffled words."""
+    rng = np.random.default_rng(0)
+    shuffled = [rng.permutation(row) for row in rows]
+    return float(among(_pairs(rows), known).mean() - among(_pairs(shuffled), known).mean())
+
+
+def _second_vocabulary(a: Observed, b: Observed, ours: Leaf, theirs: Leaf) -> Finding | None:
+    # The first and the last token are often special ones, which every vocabulary numbers alike.
+    here, there = (
+        [row[1:-1] for row in _sentences(x, leaf)] for x, leaf in ((a, ours), (b, theirs))
+    )
+    held_out, rest = here[::5], [row for n, row in enumerate(here) if n % 5]
+    if min(sum(map(len, rows)) for rows in (held_out, rest, there)) < _FEWEST_PAIRS:
+        return None
+    known = _pairs(rest)
+    usual, gain = _order_gain(held_out, known), _order_gain(there, known)
+    if usual < _STRUCTURED or gain > _LOST_STRUCTURE * usual:
+        return None
+    ids = np.unique(np.concatenate(_sentences(b, theirs)))
+    # A vocabulary that is built from the validation text alone has no id that this text lacks.
+    is_sure = len(ids) > 100 and len(ids) >= _ALL_IDS * (ids.max() - ids.min() + 1)
+    if not is_sure and usual > 5 * _STRUCTURED:
+        return None  # the training samples overlap or follow a template, so they are no measure
+    message = (
+        f"the ids in {ours.name} follow each other in other ways in the validation data: word "
+        f"order makes {gain:.0%} more of its pairs known from training, against {usual:.0%} for "
+        "held-out training samples."
+    )
+    fix = "build the vocabulary once, from the training data, and use it for both."
+    return Finding("skew", message, fix, is_warning=not is_sure)
+
+
+def _standardised(moments: Moments, tolerance: float) -> np.ndarray:
+    mean, rows = moments.sums / moments.rows, moments.rows
+    variance = moments.squares / rows - mean**2
+    # scikit-learn and NumPy divide by n, and pandas and PyTorch by one less.
+    unit = np.minimum(np.abs(variance - 1), np.abs(variance * rows / max(rows - 1, 1) - 1))
+    return (np.abs(mean) < tolerance) & (unit < tolerance)
+
+
+def _stretched(moments: Moments, tolerance: float) -> np.ndarray:
+    at_the_bottom = np.minimum(np.abs(moments.low), np.abs(moments.low + 1)) < tolerance
+    return at_the_bottom & (np.abs(moments.high - 1) < tolerance)
+
+
+def _are_measurements(a: Observed, b: Observed, leaf: Leaf) -> np.ndarray:
+    """For each column, whether its values are too fine for both splits to share their extremes."""
+    assert leaf.moments is not None
+    width = len(leaf.moments.low)
+    here, there = (np.reshape(leaf_kinds.kept(x).values[leaf.path], (-1, width)) for x in (a, b))
+    if width > 1 and np.isclose(there.max(1), 1).mean() > 0.5:  # each row is scaled by itself
+        return np.zeros(width, bool)
+    fine = []
+    for ours, theirs in zip(here.T, there.T):
+        values, times = np.unique(theirs, return_counts=True)
+        is_bounded = min(times[0], times[-1]) > 2 or max(times[0], times[-1]) > len(theirs) / 4
+        shared = np.isin(values[1:-1], ours).mean() if len(values) > _FEWEST_ROWS / 2 else 1
+        fine.append(shared < 0.2 and not (is_bounded and len(leaf.shape) < 2))
+    return np.array(fine)
+
+
+def _fitted_again(a: Observed, b: Observed) -> Finding | None:
+    """One scaler leaves the validation data near its targets; only a second one hits them."""
+    leaves = [
+        (leaf, leaf.moments, other.moments)
+        for leaf in a.inputs
+        if (other := b.recording.leaves.get(leaf.path)) and leaf.moments and other.moments
+        if leaf.shape == other.shape
+        and None not in leaf.shape
+        and other.moments.rows >= _FEWEST_ROWS
+    ]
+    ways = (
+        (_standardised, 1, "a mean of exactly 0 and a deviation of exactly 1"),
+        (_stretched, 3, "exactly the same smallest and largest value"),
+    )
+    for test, fewest, what in ways:
+        scaled = hit = 0
+        for leaf, ours, theirs in leaves:
+            ours_is, theirs_is = test(ours, 0.1), test(theirs, _EXACT)
+            if test is _stretched and (ours_is & theirs_is).any():
+                ours_is &= _are_measurements(a, b, leaf)
+            scaled, hit = scaled + int(ours_is.sum()), hit + int((ours_is & theirs_is).sum())
+        if hit >= max(fewest, _MOST_COLUMNS * scaled) and not _scaled_by_sample(b, leaves[0][0]):
+            message = (
+                f"{count(hit, 'input column')} of the validation data have {what}, like those of "
+                "the training data, so each split was scaled by its own statistics."
+            )
+            return Finding(
+                "skew",
+                message,
+                "fit the scaler on the training data, and only apply it to the rest.",
+            )
+    return None
+
+
+def _scaled_by_sample(observed: Observed, leaf: Leaf) -> bool:
+    """Windows that are each standardised, or each stretched, add up to the same."""
+    rows = leaf_kinds.kept(observed).values[leaf.path]
+    if not isinstance(rows, np.ndarray) or rows.ndim < 3:
+        return False
+    return bool(
+        np.allclose(rows.mean(1), 0, atol=1e-3) or np.isclose(rows.max((1, 2)), 1).mean() > 0.5
+    )

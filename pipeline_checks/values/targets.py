@@ -1,0 +1,217 @@
+"""`bad-labels`: classes and masks that cannot be what the loss expects."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pipeline_checks.checks import evidence, leaf_kinds
+from pipeline_checks.checks.observed import Observed, Results
+from pipeline_checks.core.display import listing
+from pipeline_checks.core.findings import Finding, finding_of
+from pipeline_checks.loaders.fingerprint import numbers_of
+from pipeline_checks.recording.epochs import Leaf
+
+_CODE = "bad-labels"
+_FEWEST_SAMPLES = 32
+_LEFT_OUT = (leaf_kinds.IGNORED, -1, 255)  # the values that losses are usually told to ignore
+_SOLID = 0.5  # of a mask's pixels; only outlines are blended, but a depth map is all fractions
+_MOST_CLASSES = 256
+_BETWEEN = 0.95
+_MOST_MASKS = 64
+_NEAREST = "resize and rotate masks with nearest-neighbour interpolation."
+
+
+def targets(observed: Observed) -> Results:
+    masks = leaf_kinds.masks(observed)
+    for leaf in {leaf.path: leaf for leaf in (*observed.labels, *masks)}.values():
+        rules = [_constant, _past_the_classes, _wrong_form]
+        rules += [_blended_mask, _tiny_mask] if leaf in masks else []
+        if found := next(filter(None, (rule(observed, leaf) for rule in rules)), None):
+            yield found
+            return
+
+
+def _constant(observed: Observed, leaf: Leaf) -> Finding | None:
+    first = observed.recording.epochs[0]
+    if first.samples < _FEWEST_SAMPLES or np.ptp(first.columns[leaf.path].hashes):
+        return None
+    if not (samples := leaf_kinds.arrays(observed, leaf, 1)) or not samples[0].size:
+        return None
+    value, is_mask = np.ravel(samples[0]), leaf in leaf_kinds.masks(observed)
+    if (value == leaf_kinds.IGNORED).all():
+        message = f"every value of {leaf.name} is {leaf_kinds.IGNORED}, which the loss ignores."
+        return finding_of(_CODE, message, "check the stage that makes the labels.")
+    is_class = leaf.scalar or leaf_kinds.class_numbers(first.kept, leaf) is not None
+    # Sorted data has one class at its start, and a test set may have stand-in labels.
+    seen_all = first.complete and observed.training
+    if not seen_all or not (is_class or (is_mask and not np.ptp(value.astype(float)))):
+        return None
+    shown = f"{value[0]:g}" if leaf.scalar or is_mask else "the same"
+    message = f"{leaf.name} is {shown} in all {first.samples:,} samples."
+    fix = (
+        "check that the masks are not scaled like pictures before they are cast to integers."
+        if is_mask
+        else "check how the labels are derived, such as from the folder one level further down. "
+        "If the loss does not use them, pass labels=False."
+    )
+    model = observed.hints.model
+    is_sure = is_mask or bool(model and model.classes and not model.classes_are_guessed)
+    is_sure = is_sure and not observed.recording.shortcut  # a sample may lack a rare class
+    return Finding(_CODE, message, fix, is_warning=not is_sure)
+
+
+def _values(observed: Observed, leaf: Leaf) -> np.ndarray:
+    """The different values of a label. Single numbers are known for the whole epoch."""
+    if leaf.scalar:
+        return numbers_of(np.unique(observed.recording.epochs[0].columns[leaf.path].hashes))
+    samples = leaf_kinds.arrays(observed, leaf)
+    return np.unique(np.concatenate([np.ravel(each) for each in samples] or [np.empty(0)]))
+
+
+def _is_what_the_model_predicts(observed: Observed, leaf: Leaf) -> bool:
+    return (
+        leaf.numeric and len(observed.labels) <= 1 and leaf not in leaf_kinds.coordinates(observed)
+    )
+
+
+def _past_the_classes(observed: Observed, leaf: Leaf) -> Finding | None:
+    model = observed.hints.model
+    if not (model and model.classes and _is_what_the_model_predicts(observed, leaf)):
+        return None
+    values = _values(observed, leaf).astype(float)
+    is_class = not leaf.real or (
+        not model.classes_are_guessed and (values == np.rint(values)).all()
+    )
+    left_out = _LEFT_OUT[:1] if leaf.scalar and not model.classes_are_guessed else _LEFT_OUT
+    wrong = values[((values < 0) | (values >= model.classes)) & ~np.isin(values, left_out)]
+    if not is_class or not len(wrong):
+        return None
+    from_one = values.min() == 1 and values.max() == model.classes
+    message = (
+        f"{leaf.name} holds {listing(f'{value:g}' for value in np.sort(wrong))}, but the model has "
+        f"{model.classes:,} classes, numbered from 0."
+    )
+    fix = "subtract 1 from the labels." if from_one else "renumber the classes, or widen the model."
+    # The last layer of a model for metric learning is an embedding, of 64, 128 or the like.
+    is_embedding = model.classes_are_guessed and not model.classes % 32 and not from_one
+    return Finding(_CODE, message, fix, is_warning=is_embedding)
+
+
+def _wrong_form(observed: Observed, leaf: Leaf) -> Finding | None:
+    model = observed.hints.model
+    if not (model and model.classes and _is_what_the_model_predicts(observed, leaf)):
+        return None
+    if model.takes_class_numbers and leaf.scalar and leaf.real:
+        values = _values(observed, leaf)
+        if (values != np.rint(values)).any():
+            message = f"{leaf.name} holds fractions, but the model's loss takes class numbers."
+            return Finding(_CODE, message, "mix one-hot labels, and use a loss that takes those.")
+    one_hot = (
+        not leaf.scalar and leaf_kinds.class_numbers(leaf_kinds.kept(observed), leaf) is not None
+    )
+    wants_numbers = model.takes_class_numbers
+    if (
+        one_hot
+        and not model.classes_are_guessed
+        and (wants_numbers or leaf.shape[0] != model.classes)
+    ):
+        wanted = "class numbers" if wants_numbers else f"{model.classes:,} classes"
+        message = (
+            f"{leaf.name} is one-hot over {leaf.shape[0]} classes, but the model takes {wanted}."
+        )
+        return Finding(_CODE, message, "make the labels and the model's loss agree.")
+    if leaf.scalar and wants_numbers is False:
+        message = f"{leaf.name} holds class numbers, but the model's loss takes one-hot labels."
+        return Finding(_CODE, message, "use the sparse form of the loss.")
+    return None
+
+
+def _planes(samples: list[np.ndarray]) -> list[np.ndarray]:
+    pictures = leaf_kinds.as_pictures(samples[:_MOST_MASKS])
+    return [each[..., 0] for each in pictures if each.shape[2] == 1]
+
+
+def _blends(samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The values that fill areas, and those that only lie between larger and smaller neighbours."""
+    planes, nothing = _planes(samples), np.empty(0)
+    if not planes or planes[0].dtype.kind == "b":
+        return nothing, nothing
+    from scipy import ndimage
+
+    planes = [plane.astype(np.float32).round(3) for plane in planes]
+    values = np.concatenate([plane.ravel() for plane in planes])
+    low, high = (
+        np.concatenate([extreme(plane, 3).ravel() for plane in planes])
+        for extreme in (ndimage.minimum_filter, ndimage.maximum_filter)
+    )
+    solid = np.unique(values[low == high])
+    if (
+        (low == high).mean() < _SOLID / 2
+        or len(solid) > _MOST_CLASSES
+        or (solid != solid.round()).any()
+    ):
+        return nothing, nothing
+    other = ~np.isin(values, solid)
+    between = (low < values) & (values < high)
+    # Two levels with fractions between them are a soft mask, which a binary loss takes.
+    is_soft = len(solid) < 2 or (len(solid) == 2 and solid[1] - solid[0] in (1, 255))
+    if (
+        is_soft
+        or not other.any()
+        or other.mean() > _SOLID
+        or between[other].mean() < _BETWEEN * 0.8
+    ):
+        return nothing, nothing
+    blends = np.unique(values[other & between])
+    return (solid, blends) if len(blends) > 1 else (nothing, nothing)
+
+
+def _blended_mask(observed: Observed, leaf: Leaf) -> Finding | None:
+    solid, blends = _blends(leaf_kinds.arrays(observed, leaf))
+    if not len(blends):
+        return None
+    examples = listing(f"{value:g}" for value in blends[:: -(-len(blends) // 3)])
+    message = (
+        f"{leaf.name} has the classes {listing(f'{value:g}' for value in solid)}, and along their "
+        f"outlines values between them, such as {examples}."
+    )
+    # Whole numbers between two classes may be thin classes of their own.
+    finding = Finding(_CODE, message, _NEAREST, is_warning=bool((blends == blends.round()).all()))
+    finding = evidence.pinned(observed, finding, lambda samples: len(_blends(samples)[1]))
+    return evidence.shown(finding, observed, range(2))
+
+
+def _is_scaled_mask(samples: list[np.ndarray]) -> bool:
+    planes = _planes(samples)
+    if not planes or planes[0].dtype.kind != "f":
+        return False
+    levels = np.unique(np.concatenate([np.unique(plane) for plane in planes])) * 255.0
+    return (
+        1 < len(levels) <= 32
+        and levels.max() < 32
+        and np.allclose(levels, levels.round(), atol=1e-3)
+    )
+
+
+def _tiny_mask(observed: Observed, leaf: Leaf) -> Finding | None:
+    if not _is_scaled_mask(leaf_kinds.arrays(observed, leaf)):
+        return None
+    message = f"{leaf.name} holds class numbers that were divided by 255."
+    finding = Finding(_CODE, message, "do not send masks through ToTensor() or a rescaling.")
+    return evidence.pinned(observed, finding, _is_scaled_mask)
+
+
+def blended_classes(a: Observed, b: Observed) -> Results:
+    """Mixup on class numbers turns a mix of 2 and 6 into a 4. `b` is the validation data."""
+    model = a.hints.model
+    for leaf in a.labels:
+        other = b.recording.leaves.get(leaf.path)
+        if not (leaf.scalar and leaf.real and other and other.scalar and other.numeric):
+            continue
+        ours, theirs = _values(a, leaf), _values(b, other) if other in b.labels else np.empty(0)
+        are_classes = 2 < len(theirs) <= b.recording.epochs[0].samples / 8
+        blended = (ours != np.rint(ours)).mean() > 0.5 and (theirs == np.rint(theirs)).all()
+        if are_classes and blended and not (model and model.takes_class_numbers is not None):
+            message = f"{leaf.name} holds class numbers in validation, but fractions in training."
+            fix = "make the labels one-hot before they are mixed."
+            yield Finding(_CODE, message, fix, is_warning=not (model and model.classes))

@@ -1,0 +1,178 @@
+import multiprocessing
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils import rnn
+from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import pipeline_checks as pc
+from pipeline_checks.loaders import adapter_for
+from tests.support import failure
+
+X = torch.rand(100, 6, generator=torch.Generator().manual_seed(0))
+Y = torch.arange(100) % 4
+ROWS = data.TensorDataset(X, Y)
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes|set_vital)")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, split):
+        self.split = split
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        part = slice(worker.id, None, worker.num_workers) if self.split else slice(None)
+        return iter(X[part][torch.randperm(len(X[part]))])
+
+
+class Noisy(data.Dataset):
+    """It raises no IndexError, as many do not."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return {"id": index, "x": X[index % 100].numpy() + self.rng.normal(size=6)}
+
+
+def reseed(_):
+    worker = data.get_worker_info()
+    worker.dataset.rng = np.random.default_rng(worker.seed)
+
+
+@pytest.mark.parametrize("kind", [data.DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_shuffled_loader_is_healthy(kind, options):
+    loader = kind(ROWS, 8, shuffle=True, **options)
+    pc.assert_healthy(loader)
+    pc.assert_epoch_coverage(loader)
+
+
+def test_shuffle_is_for_training_only(blamed):
+    ordered, shuffled = data.DataLoader(ROWS, 8), data.DataLoader(ROWS, 8, shuffle=True)
+    assert blamed(ordered) == [("unshuffled", "SequentialSampler")]
+    assert blamed(ordered, role="eval") == []
+    assert blamed(shuffled, role="eval") == [("unstable-eval", "RandomSampler")]
+
+
+def test_drop_last_is_for_training_only():
+    pc.assert_healthy(data.DataLoader(ROWS, 8, shuffle=True, drop_last=True))
+    with failure("missing-samples", "96 of the 100", "drop_last=False"):
+        pc.assert_healthy(data.DataLoader(ROWS, 8, drop_last=True), role="eval")
+
+
+def test_an_iterable_must_be_split_by_worker(blamed):
+    assert blamed(data.DataLoader(Stream(False), 10, num_workers=2)) == [
+        ("duplicate-samples", "Stream")
+    ]
+    assert blamed(data.DataLoader(Stream(True), 10, num_workers=2), size=100) == []
+
+
+def test_a_generator_that_is_copied_into_workers():
+    with failure("frozen-augmentation", "dataset.rng", "worker_init_fn"):
+        pc.assert_healthy(data.DataLoader(Noisy(), 10, shuffle=True, num_workers=2))
+    pc.assert_healthy(data.DataLoader(Noisy(), 10, True, num_workers=2, worker_init_fn=reseed))
+
+
+def test_a_distributed_sampler_needs_set_epoch(blamed):
+    sampler = data.DistributedSampler(ROWS, num_replicas=2, rank=0)
+    loader = data.DataLoader(ROWS, 10, sampler=sampler)
+    assert blamed(loader) == [("frozen-shuffle", "DistributedSampler")]
+    assert blamed(lambda epoch: sampler.set_epoch(epoch) or loader) == []
+
+
+def test_sampling_with_replacement(blamed):
+    def sampled(sampler):
+        return blamed(data.DataLoader(ROWS, 10, sampler=sampler))
+
+    assert sampled(data.RandomSampler(ROWS, True)) == [("duplicate-samples", "RandomSampler")]
+    assert sampled(data.WeightedRandomSampler(Y + 1.0, 100)) == []
+    assert sampled(data.WeightedRandomSampler([1.0, 2, 3, 4], 100)) == [
+        ("collapsed-sampler", "WeightedRandomSampler")
+    ]
+
+
+@pytest.mark.parametrize("sampler", [data.SubsetRandomSampler, data.RandomSampler])
+def test_a_sampler_over_a_part_misses_nothing(sampler):
+    pc.assert_healthy(data.DataLoader(ROWS, 10, sampler=sampler(range(60))))
+
+
+def test_items_that_are_whole_batches():
+    batches = data.TensorDataset(X.reshape(20, 5, 6))
+    ready = data.DataLoader(batches, batch_size=None)
+    pc.assert_healthy(ready, role="eval")
+    pc.assert_epoch_coverage(ready, size=100)
+    sampler = data.BatchSampler(data.RandomSampler(ROWS), 10, drop_last=False)
+    pc.assert_healthy(data.DataLoader(ROWS, batch_size=None, sampler=sampler), source=(X, Y))
+
+
+def test_a_dataset_by_itself_ends_at_its_length():
+    pc.assert_epoch_coverage(Noisy(), key=lambda sample: sample["id"])
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda rows: rnn.pad_sequence(rows, batch_first=True),
+        lambda rows: rnn.pack_sequence(rows, enforce_sorted=False),
+        lambda rows: rnn.pad_sequence(rows, batch_first=True).to_sparse(),
+        lambda rows: rnn.pad_sequence(rows, batch_first=True).bfloat16().requires_grad_(),
+        torch.nested.nested_tensor,
+    ],
+    ids=["padded", "packed", "sparse", "bfloat16", "nested"],
+)
+def test_kinds_of_tensor(collate):
+    rows = [torch.arange(i, i + 3 + i % 5) + 1.0 for i in range(40)]
+    pc.assert_epoch_coverage(data.DataLoader(rows, 8, shuffle=True, collate_fn=collate))
+    with failure("duplicate-samples"):
+        twice = data.DataLoader(rows, 8, sampler=[*range(39), 0], collate_fn=collate)
+        pc.assert_epoch_coverage(twice, size=40)
+
+
+def test_the_users_own_persistent_workers_keep_running():
+    loader = data.DataLoader(ROWS, 50, num_workers=1, persistent_workers=True)
+    list(loader)
+    workers = set(multiprocessing.active_children())
+    pc.assert_epoch_coverage(loader)
+    assert set(multiprocessing.active_children()) == workers
+    assert len(list(loader)) == 2
+
+
+def test_the_private_api_is_where_it_was():
+    pipeline = data.DataLoader(ROWS, 10, num_workers=1, persistent_workers=True)
+    loader = adapter_for(pipeline)
+    assert loader.describe().size == 100
+    iterator = loader.open()
+    (worker,) = iterator._workers
+    assert pipeline._iterator is iterator
+    loader.finish()
+    assert not worker.is_alive()
+
+
+def test_the_verdict_stands_when_the_loader_cannot_be_described(blamed):
+    class Changed(data.DataLoader):
+        """A DataLoader that works without the attribute `drop_last`."""
+
+        def __init__(self, **options):
+            super().__init__(ROWS, 10, **options)
+            del self.drop_last
+
+        def __iter__(self):
+            return (ROWS[indices] for indices in self.batch_sampler)
+
+    assert not adapter_for(Changed()).structure.stages
+    assert blamed(Changed(shuffle=True), size=100) == []
+    assert blamed(Changed(sampler=data.RandomSampler(ROWS, True)), source=(X, Y)) == [
+        ("duplicate-samples", None)
+    ]
