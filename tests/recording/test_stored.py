@@ -1,11 +1,14 @@
 import pickle
+import pickletools
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.recording import data
+from pipeline_checks.recording import storage
 from tests.support import fails
 
 
@@ -30,7 +33,43 @@ def test_a_recording_of_format_2_opens_whole():
 
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(data, "FORMAT", data.FORMAT + 1)
+        later.setattr(storage, "FORMAT", storage.FORMAT + 1)
         stored = pickle.dumps(pc.record([np.arange(4)]))
     with pytest.raises(ValueError, match="upgrade"):
         pickle.loads(stored)
+
+
+@pytest.mark.parametrize("stored_again", [False, True])
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_part_of_an_earlier_recording_opens(version, stored_again):
+    stored = pickle.loads(
+        Path(__file__).with_name(f"recordings_format_{version}.pickle").read_bytes()
+    )
+    if stored_again:
+        stored = pickle.loads(pickle.dumps(stored))
+    assert fails("missing-samples", pc.assert_epoch_coverage, stored["tf"]).stage.startswith(
+        "batch"
+    )
+    assert fails("runs-out", pc.assert_no_out_of_range, stored["short"]).step == 5
+    assert [leaf.padding for leaf in stored["padded"].leaves.values()] == [(False, 1)]
+    pc.assert_epoch_coverage(
+        stored["table"], source={f"c{n}": np.arange(24) * n for n in range(17)}
+    )
+    pc.assert_epoch_coverage(stored["sparse"], size=24)
+
+
+def test_an_earlier_recording_opens_in_a_process_that_has_imported_nothing():
+    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')))"
+    for path in Path(__file__).parent.glob("recording_format_*.pickle"):
+        assert b"<Recording of" in subprocess.check_output([sys.executable, "-c", code, path])
+
+
+def test_a_stored_recording_names_no_module_of_ours():
+    batches = [{"type": np.arange(4), "text": list("abcd"), "x": np.ones((4, 3))}]
+    recording = pc.record(batches, steps_per_epoch=2)
+    stored = pickle.dumps(recording, protocol=2)
+    names = {name for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
+    assert {name for name in names if "pipeline" in name} == {"pipeline_checks Recording"}
+    opened = pickle.loads(stored)
+    assert opened.fault == recording.fault and list(opened.leaves) == list(recording.leaves)
+    assert np.array_equal(opened.epochs[0].ids, recording.epochs[0].ids)
