@@ -16,6 +16,7 @@ import os
 import re
 import shlex
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ from pipeline_checks.core.patches import Patches
 from pipeline_checks.writes.change import WRITING, Action, Change, of_opening
 from pipeline_checks.writes.channel import Channel
 
+AT_ONCE, PROGRAM_ENDS = "at once", "program ends"
+"""When an announced change is over. Anything else names a call, whose return is announced too."""
 _MOST_FILES, _MOST_BYTES = 1_000, 1 << 30  # kept of a folder that is given to another program
 
 
@@ -67,10 +70,10 @@ def _metadata(path: Any, at: int | None = None) -> list[Change]:
     return [*_one(Action.METADATA, path, at), *_one(Action.METADATA, path, at, follows=True)]
 
 
-def _database(path: Any) -> Iterator[Change]:
+def _database(path: Any, suffixes: Iterable[str] = ("",)) -> Iterator[Change]:
     name = re.sub(r"^file:(//)?|\?.*", "", os.fsdecode(path))
     if name not in ("", ":memory:") and "mode=ro" not in os.fsdecode(path):
-        for suffix in ("", "-journal", "-wal", "-shm"):
+        for suffix in suffixes:
             yield from _written(name + suffix)
 
 
@@ -140,10 +143,9 @@ _EVENTS: dict[str, Decoder] = {
     "os.chmod": lambda path, mode, at: _metadata(path, at),
     "os.chown": lambda path, user, group, at: _metadata(path, at),
     "os.utime": lambda path, times, nanoseconds, at: _metadata(path, at),
-}
-# After these, the files may be written at any time.
-_LASTING_EVENTS: dict[str, Decoder] = {
     "sqlite3.connect": _database,
+}
+_PROGRAMS: dict[str, Decoder] = {
     "subprocess.Popen": lambda program, words, folder, _: _given_to_program(words, folder),
     "os.system": _given_to_program,
     "os.posix_spawn": lambda program, words, _: _given_to_program(words),
@@ -163,9 +165,7 @@ _NATIVE: dict[tuple[str, str], Decoder] = {
     ("tensorflow.python.lib.io.tf_record", "TFRecordWriter.__init__"): lambda _, path, *a, **k: (
         _overwritten(path)
     ),
-    (_TF_FILES, "FileIO.__init__"): lambda _, name, mode, *a, **k: (
-        _written(name) if set(mode) & set("wa+") else []
-    ),
+    (_TF_FILES, "_pywrap_file_io.WritableFile"): lambda name, *a: _written(name),
     (_TF_FILES, "_pywrap_file_io.DeleteFile"): functools.partial(_one, Action.REMOVE),
     (_TF_FILES, "_pywrap_file_io.DeleteRecursively"): _removed_tree,
     (_TF_FILES, "_pywrap_file_io.CreateDir"): functools.partial(_one, Action.CREATE),
@@ -188,22 +188,35 @@ _NATIVE: dict[tuple[str, str], Decoder] = {
 }
 
 
-def install(parent: Channel, sees_programs: bool = True) -> None:
-    events = _EVENTS | _LASTING_EVENTS if sees_programs else _EVENTS
+def _announce(parent: Channel, changes: Iterable[Change], until: str) -> None:
+    for change in changes:
+        if not change.path.startswith(os.devnull):
+            parent.ask("change", change, until)
 
-    def announce(changes: Iterable[Change], may_come_later: bool) -> None:
-        for change in changes:
-            if not change.path.startswith(os.devnull):
-                parent.ask("change", change, may_come_later)
+
+def _call_native(
+    parent: Channel, decode: Decoder, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    call, changes = uuid.uuid4().hex, list[Change]()
+    with contextlib.suppress(TypeError):  # it takes other arguments in this version
+        changes = list(decode(*args, **kwargs))
+    _announce(parent, changes, call)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        if changes:
+            parent.ask("returned", call)
+
+
+def install(parent: Channel, sees_programs: bool = True) -> None:
+    events = _EVENTS | _PROGRAMS if sees_programs else _EVENTS
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event in events:
-            announce(events[event](*arguments), event in _LASTING_EVENTS)
-
-    def before(decode: Decoder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(TypeError):  # it takes other arguments in this version
-            announce(decode(*args, **kwargs), may_come_later=True)
-        return original(*args, **kwargs)
+            until = PROGRAM_ENDS if event in _PROGRAMS else AT_ONCE
+            _announce(parent, events[event](*arguments), until)
+            if event == "sqlite3.connect":  # it makes these files whenever it needs them
+                _announce(parent, _database(arguments[0], ("-journal", "-wal", "-shm")), "never")
 
     def prepare_worker(original: Callable[..., Any], name: str) -> Any:
         return {"pipeline_checks": _InWorker(parent), **original(name)}
@@ -211,7 +224,7 @@ def install(parent: Channel, sees_programs: bool = True) -> None:
     # What a writer changes after it has moved is still named, by the search for unseen changes.
     patches = Patches(lambda error: None, in_forks=True)
     for (module, name), decode in _NATIVE.items():
-        patches.wrap_when_imported(module, name, functools.partial(before, decode))
+        patches.wrap_when_imported(module, name, functools.partial(_call_native, parent, decode))
     if sees_programs:
         patches.wrap_when_imported("multiprocessing.spawn", "get_preparation_data", prepare_worker)
     sys.addaudithook(on_event)

@@ -14,11 +14,13 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
+
 from pipeline_checks.core.patches import Patches
 from pipeline_checks.writes import channel, hooks, seccomp, syscalls
 from pipeline_checks.writes.change import Change, IsDone, SkipCall
 
-_SECONDS_FOR_A_CALL = 1  # a hook runs before the call, and cannot tell when it has been made
+_SECONDS_FOR_A_CALL = 0.5
 _PROBE = b"pipeline-checks"
 
 
@@ -66,9 +68,11 @@ class Monitor:
         topics: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
         self._before = before
+        self._returned: set[str] = set()
         self._topics: dict[str, Callable[..., Any]] = {
             "probe": _can_read,
             "change": self._announced,
+            "returned": self._returned.add,
             "hooks": lambda: None,  # says that the kernel cannot help
             **(topics or {}),
         }
@@ -121,14 +125,33 @@ class Monitor:
         except SkipCall:  # a hook cannot leave a call out
             return PermissionError(errno.EACCES, "pipeline-checks needs this file")
 
-    def _announced(self, change: Change, may_come_later: bool) -> None:
-        done_at = float("inf") if may_come_later else time.monotonic() + _SECONDS_FOR_A_CALL
-        self._before(change, lambda: time.monotonic() > done_at)
+    def _announced(self, change: Change, until: str) -> None:
+        """A hook runs before its call, so `until` says how to tell that the call is over."""
+        now = time.time()
+
+        def is_done() -> bool:
+            if until not in (hooks.AT_ONCE, hooks.PROGRAM_ENDS):
+                return until in self._returned
+            is_late = time.time() > now + _SECONDS_FOR_A_CALL
+            return is_late and (until == hooks.AT_ONCE or not _has_program_started_at(now))
+
+        self._before(change, is_done)
 
     def close(self) -> None:
         for each in (self._socket, self.their_socket, self._listener):
             if each is not None:
                 each.close()
+
+
+def _has_program_started_at(moment: float) -> bool:
+    """A process's time of birth is only known to about a second."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            is_script = process.ppid() == os.getpid() and process.exe() == psutil.Process().exe()
+            is_alive = process.status() != psutil.STATUS_ZOMBIE
+            if is_alive and not is_script and abs(process.create_time() - moment) < 2:
+                return True
+    return False
 
 
 def _can_read(process: int, address: int) -> bool:
