@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
@@ -29,13 +30,15 @@ class ChangedFiles(NamedTuple):
     unseen: list[str] | None = None
     """What has changed though no write to it was seen. None where every write is seen."""
     searched_all: bool = True
+    had_earlier_trouble: bool = False
+    """Whether something that a killed run had changed could not be put back."""
 
     @classmethod
     def of(cls, undone: Undone, snapshot: Snapshot | None) -> Self:
         if snapshot is None:
             return cls(undone)
         known = {*undone.stayed, *undone.shared, *undone.failed}
-        known |= {*undone.changed_by_another, *undone.changed_by_another.values()}
+        known |= {*undone.changed_by_another, *itertools.chain(*undone.changed_by_another.values())}
         for path in list(known):
             while (path := os.path.dirname(path)) not in known and path:
                 known.add(path)
@@ -47,8 +50,8 @@ class ChangedFiles(NamedTuple):
         for path, reason in self.undone.failed.items():
             yield f"{shown(path)} could not be put back: {one_line(reason)}."
         for path, beside in self.undone.changed_by_another.items():
-            original = f" What was there before the run is in {shown(beside)}." if beside else ""
-            yield f"Another program has written to {shown(path)}, so it was left alone.{original}"
+            earlier = f" What it held before is in {_names(beside)}." if beside else ""
+            yield f"Another program has also written to {shown(path)}, so it is left.{earlier}"
         if self.unseen:
             yield (
                 "These changed during the run, by a writer that cannot be seen on this system, "
@@ -62,18 +65,14 @@ class ChangedFiles(NamedTuple):
             yield f"Put back: {_names(undone.restored)}."
         if undone.removed:
             yield f"Removed, since the script made them: {_names(undone.removed)}."
-        if undone.stayed:
-            yield f"Kept, since the script made them before any training: {_names(undone.stayed)}."
         if undone.shared:
             yield f"Another run of the command uses {_names(undone.shared)}, and will undo that."
-        if troubles or undone.shared:
-            return
-        if self.unseen is None:
-            yield "Your files are as they were."
-        elif self.searched_all:
-            yield "Your files in this folder are as they were."
-        else:
+        if not self.searched_all:
             yield "This folder is too big to search for writes that cannot be seen on this system."
+        elif not (troubles or undone.shared or self.had_earlier_trouble):
+            yield f"Your files{'' if self.unseen is None else ' in this folder'} are as they were."
+        if undone.stayed:
+            yield f"New, and kept since no training had begun: {_names(undone.stayed)}."
 
     def record(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self.undone), "unseen": self.unseen or []}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import shutil
@@ -27,6 +28,7 @@ _START = (
     "main(int(sys.argv[1]), sys.argv[2])"
 )
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_SECONDS_TO_CLEAN_UP = 5
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.001, 0.05
 _SHARE_FOR_LOOKING, _MOST_SAVED_SECONDS = 0.05, 0.25
 
@@ -76,6 +78,7 @@ class _Guard:
             self._keeper.finish(was_cut_short=status != 0)
             undone = restorer.undo_this_run()
         files = ChangedFiles.of(undone, self._snapshot)
+        files = files._replace(had_earlier_trouble=bool(earlier and earlier.failed))
         return ending.Ending(verdict, files, self._signals[0] if self._signals else 0)
 
     def _start(self) -> int:
@@ -90,8 +93,12 @@ class _Guard:
 
     def _serve(self, script: int) -> int | None:
         """Until the script ends, and then give its exit status. None if it has to be stopped."""
-        wait = _LONGEST_WAIT
-        while not (self._signals or self._refusal):
+        wait, stop = _LONGEST_WAIT, math.inf
+        while not self._refusal and time.monotonic() < stop:
+            if self._signals:
+                # Ctrl-C reaches the script too, which may want to remove a half-done download.
+                may_clean_up = self._signals == [signal.SIGINT] and not self._keeper.is_training
+                stop = min(stop, time.monotonic() + _SECONDS_TO_CLEAN_UP * may_clean_up)
             if self._monitor.serve(wait):
                 wait = _SHORTEST_WAIT
             else:
@@ -124,7 +131,7 @@ class _Guard:
 
     def _take_snapshot(self) -> None:
         """The kernel cannot show the script's writes here, so some may only be found afterwards."""
-        self._snapshot = Snapshot(os.getcwd())
+        self._snapshot, self._keeper.closings = Snapshot(os.getcwd()), None
 
     def _verdict(self, status: int | None) -> job.Verdict:
         if self._refusal:

@@ -54,6 +54,8 @@ class Entry(NamedTuple):
     """Whether a new path is left in place. With a stamp, it is only if it still has that stamp."""
     spoils: str | None = None
     """A folder whose new files are all removed because of this path."""
+    is_shared: bool = False
+    """Whether more than one run has written to it."""
 
     @property
     def original(self) -> Original | None:

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from pipeline_checks.undo import stores
+from pipeline_checks.undo.closings import Closings
 from pipeline_checks.undo.journal import Entry, Journal, Stamp, stamp_of
 from pipeline_checks.undo.original import Original, inode_of, is_folder, lstat
 from pipeline_checks.undo.restore import Restorer
@@ -28,7 +29,9 @@ class Keeper:
         self._journal, self._writing = journal, writing
         self.restorer = Restorer(journal)
         self._run = journal.runs[journal.me]
-        self._is_training = False
+        self.is_training = False
+        self.closings: Closings | None = Closings()
+        """None where not all of the script's openings are seen, and so cannot be counted."""
         self._calls: dict[str, list[IsDone]] = {}
         """For each path that the script may still be writing to, the calls that are under way."""
         self._open: dict[str, int] = {}
@@ -49,7 +52,7 @@ class Keeper:
     def _before(self, change: Change, is_done: IsDone) -> None:
         path, target = resolved(change.path, change.follows), change.target
         target = target and resolved(target)
-        if stores.NAME in path or stores.NAME in target:
+        if stores.holds(path) or stores.holds(target):
             if change.action is Action.REMOVE:  # the script is clearing the folder that holds it
                 raise SkipCall
             raise PermissionError(errno.EACCES, "it is where the originals are kept")
@@ -67,7 +70,8 @@ class Keeper:
         if path.startswith(("/proc/", "/sys/")) or is_within(path, self._run.scratch):
             return False
         if "/__pycache__/" in f"{path}/":  # libraries would be compiled again on every run
-            return is_within(path, self._run.folders[0]) and "-packages/" not in path
+            places = self._run.folders[0], os.path.dirname(self._run.scratch)
+            return any(is_within(path, place) for place in places) and "-packages/" not in path
         return True
 
     def _change(self, action: Action, path: str, is_done: IsDone) -> None:
@@ -86,6 +90,8 @@ class Keeper:
             original.keep_metadata()
         elif not (action is Action.OVERWRITE and original.swap_for_empty_file(path)):
             original.keep_content()
+            if self.closings:
+                self.closings.script_opens(path, original.inode)
 
     def _touch_other_names(self, path: str, is_done: IsDone) -> None:
         """A change in place also shows under the file's other hard links."""
@@ -124,19 +130,22 @@ class Keeper:
         entry = journal.entries.get(path)
         if entry and path not in self._calls and self.restorer.changed_by_another(entry):
             self.restorer.give_up(entry)  # the other's version is now the one to keep
+            if self.closings:
+                self.closings.forget(stamp_of(path)[2])
             entry = None
         if entry is None:
             kept = None
             if self._is_old(path):
                 kept = Original.keep(path, journal.make_store(path)).kept
-            entry = Entry(path, kept, [], [], [], now, now, stays=not (kept or self._is_training))
+            entry = Entry(path, kept, [], [], [], now, now, stays=not (kept or self.is_training))
         self._join_folders_of(path)
         self._calls[path] = [*self._calls.get(path, ())[-7:], is_done]
         self._open.pop(path, None)
         self._at_opening[path] = stamp = stamp_of(path)
         runs, writers = sorted({*entry.runs, me}), sorted({*entry.writers, me})
-        journal.put(entry := entry._replace(runs=runs, writers=writers, stamp=stamp, seen=now))
-        return entry
+        entry = entry._replace(runs=runs, writers=writers, stamp=stamp, seen=now)
+        journal.put(entry._replace(is_shared=True) if len(runs) > 1 else entry)
+        return journal.entries[path]
 
     def _is_old(self, path: str) -> bool:
         if any(path.startswith(p) and path not in earlier for p, earlier in self._prefixes.items()):
@@ -179,8 +188,10 @@ class Keeper:
         del self._calls[path], self._at_opening[path]
         writers = [run for run in entry.writers if run != journal.me]
         inode = self._open.pop(path, None)
-        if stamp and inode not in (None, stamp[2]) and entry.runs == [journal.me]:
-            stamp = [0, 0, inode or 0]  # someone replaced it while the script had it open
+        if stamp and not entry.is_shared:
+            was_replaced = inode not in (None, stamp[2])
+            if was_replaced or (self.closings and self.closings.has_another_writer(stamp[2])):
+                stamp = [0, 0, stamp[2]]  # this fits no file, so it counts as another's doing
         if not (stamp or entry.kept or writers or entry.spoils):
             journal.drop(path)
             return
@@ -190,9 +201,9 @@ class Keeper:
 
     def training_began(self, since: float) -> None:
         """From that time on, new files come from a shortened training, and none of them stays."""
-        if self._is_training:
+        if self.is_training:
             return
-        self._is_training = True
+        self.is_training = True
         writing = self._writing()
         with self._journal.transaction():
             self._adopt()
@@ -222,7 +233,7 @@ class Keeper:
             for path in _starting_with(prefix):
                 if path not in earlier and path not in self._journal.entries:
                     me, made = [self._journal.me], os.lstat(path).st_mtime
-                    stays = not self._is_training
+                    stays = not self.is_training
                     self._journal.put(Entry(path, None, me, [], stamp_of(path), made, made, stays))
 
     def finish(self, was_cut_short: bool) -> None:

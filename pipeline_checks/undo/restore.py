@@ -18,7 +18,7 @@ import psutil
 
 from pipeline_checks.undo import processes
 from pipeline_checks.undo.journal import Entry, Journal, stamp_of
-from pipeline_checks.undo.original import is_folder, lstat
+from pipeline_checks.undo.original import Original, is_folder, lstat
 from pipeline_checks.writes.change import is_within, resolved
 
 ORIGINAL_SUFFIX = ".before-pipeline-checks"
@@ -36,8 +36,8 @@ class Undone:
     """New files from before the training."""
     shared: list[str] = field(default_factory=list)
     """Left to another run that is still using them."""
-    changed_by_another: dict[str, str] = field(default_factory=dict)
-    """Left as they are. Each has the path that its original was given, if there was one."""
+    changed_by_another: dict[str, list[str]] = field(default_factory=dict)
+    """Left as they are. Each has the paths that its earlier versions were given."""
     failed: dict[str, str] = field(default_factory=dict)
     """Each has the reason."""
 
@@ -83,14 +83,14 @@ class Restorer:
     def give_up(self, entry: Entry) -> None:
         """Leave the path as someone else has made it, and put its original beside it."""
         self._others_inodes.update(stamp_of(entry.path)[2:])
-        beside = ""
+        versions = self._undone.changed_by_another.setdefault(entry.path, [])
         if (original := entry.original) and not original.is_folder:
             names = (f"{entry.path}{ORIGINAL_SUFFIX}{n or ''}" for n in itertools.count())
             beside = next(name for name in names if not os.path.lexists(name))
             original.put_back(beside, in_place=False)
+            versions.append(beside)
             if original.is_linked_at(entry.path):
                 original.forget_changes()
-        self._undone.changed_by_another[entry.path] = beside
         self._journal.drop(entry.path)
 
     def outermost_new(self, path: str) -> str:
@@ -109,7 +109,7 @@ class Restorer:
         changed = {e.path for e in entries if e.original and self._needs_restoring(e)}
         changed = {path for path in changed if not self._is_temporary(path)}
         staying = self._staying(entries, everything, changed, journal.runs[min(runs)].folders[0])
-        self._undone.stayed = sorted(path for path in staying if not is_folder(path))
+        self._undone.stayed = sorted(set(map(self.outermost_new, staying)))
         undone = [entry for entry in entries if entry.path not in staying]
         for step, order in (
             (self._open_up, undone),
@@ -120,7 +120,8 @@ class Restorer:
             for entry in order:
                 with self._trying(entry):
                     step(entry)
-        self._undone.restored = sorted(changed - self._undone.failed.keys())
+        troubled = {*self._undone.failed, *self._undone.changed_by_another}
+        self._undone.restored = sorted(changed - troubled)
         self._forget(entries, runs)
         done, self._undone = self._undone, Undone()
         return done
@@ -169,19 +170,29 @@ class Restorer:
                     is_in_use and not (original and original.is_unchanged_at(entry.path))
                 ):
                     self.give_up(entry)
-                else:
-                    ours.append(entry)
+                    continue
+                if original and self._was_moved_by_another(entry, original):
+                    self._others_inodes.add(original.inode)
+                ours.append(entry)
         return ours
+
+    def _was_moved_by_another(self, entry: Entry, original: Original) -> bool:
+        """The file lives on under a name that we do not know, so it must not be repaired."""
+        if entry.stamp[2:] != [original.inode] or original.is_linked_at(entry.path):
+            return False
+        return not entry.writers or os.stat(original.kept).st_ctime > entry.seen + _SECONDS_UNSEEN
 
     def _staying(
         self, entries: list[Entry], everything: list[Entry], changed: set[str], start: str
     ) -> set[str]:
         """The new paths from before the training, but for those that would be beside old ones."""
-        mixed = {
-            os.path.dirname(entry.path)
-            for entry in entries
-            if entry.path in changed and not (entry.original and entry.original.is_folder)
-        }
+        mixed = set()
+        for entry in (entry for entry in entries if entry.path in changed):
+            folder, *above = _with_folders(os.path.dirname(entry.path))
+            was_folder = bool(entry.original and entry.original.is_folder)
+            mixed |= set() if was_folder and is_within(start, folder) else {folder}
+            if not entry.stamp:  # a new file further up may mark the rearranging as done
+                mixed |= {up for up in above if is_within(up, start) and up != start}
         spoilt = {*changed, *(entry.spoils for entry in everything if entry.spoils)}
         staying = set()
         for entry in entries:

@@ -39,8 +39,15 @@ def store_for(folder: str) -> str:
     places = [home, *near] if _top(home) == top else [*near, home]
     for place in (*places, Path(os.environ.get("TMPDIR") or "/tmp")):
         if os.access(place, os.W_OK | os.X_OK) and place.is_dir() and place != Path("/dev"):
-            return str(place / NAME)
+            # Scripts that list or copy their working folder are used to leaving `.git` out.
+            return str(place / ".git" / NAME if (place / ".git").is_dir() else place / NAME)
     raise PermissionError(errno.EACCES, "there is no folder in which to keep originals")
+
+
+def holds(path: str) -> bool:
+    """Whether the path is in a store, and not merely in the script's copy of one."""
+    folder, found, _ = path.partition(f"/{NAME}")
+    return bool(found) and store_for(folder or "/") == folder + found
 
 
 def make(store: str) -> None:

@@ -23,11 +23,7 @@ def _listing(folder: str) -> Listing:
         try:
             for each in os.scandir(opened):
                 try:
-                    status = (
-                        None
-                        if each.is_dir(follow_symlinks=False)
-                        else each.stat(follow_symlinks=False)
-                    )
+                    status = None if each.is_dir() else each.stat(follow_symlinks=False)
                 except FileNotFoundError:
                     continue
                 found[each.name] = status and (status.st_size, status.st_mtime_ns)
@@ -45,7 +41,8 @@ class Snapshot:
         self._folders: dict[str, Listing] = {}
         waiting, stop = collections.deque([top]), time.monotonic() + _MOST_SECONDS
         while waiting and time.monotonic() < stop:
-            folder = waiting.popleft()
+            if (folder := os.path.realpath(waiting.popleft())) in self._folders:
+                continue
             self._folders[folder] = found = _listing(folder)
             waiting.extend(os.path.join(folder, name) for name in found if found[name] is None)
         self.is_whole = not waiting
@@ -56,4 +53,4 @@ class Snapshot:
         for folder, then in self._folders.items():
             if (now := _listing(folder)) != then:
                 changed |= {os.path.join(folder, name) for name, _ in then.items() ^ now.items()}
-        return sorted(changed)
+        return sorted(path for path in changed if "/pipeline-checks-" not in path)  # our own

@@ -38,7 +38,7 @@ class Project:
             top / name for name in ("project", "home", "temp", "signs")
         ]
         for folder in folders:
-            folder.mkdir()
+            folder.mkdir(exist_ok=True)
 
     def __truediv__(self, name):
         return self.path / name

@@ -1,5 +1,8 @@
 """Which of the files that the script has made stay."""
 
+import os
+import signal
+
 import pytest
 
 DOWNLOAD = "os.makedirs('data/raw'); Path('data/raw/x.npy').write_text('rows')\n"
@@ -80,3 +83,33 @@ def test_a_cache_keeps_its_download_when_its_locks_and_its_index_are_put_back(pr
     project.write(**{"cache__version": "1", "cache__hub__a.lock": "", "cache__hub__a": "old"})
     code = "os.remove('cache/hub/a.lock'); open('cache/version', 'w'); open('cache/hub/b', 'w')"
     assert new(project, code) == ["cache/hub/b"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os.renames('data/raw/a', 'data/train/a'); Path('data/prepared').touch()",
+        "os.rename('data/raw', 'data/train'); Path('data/prepared').touch()",
+        "shutil.rmtree('data/raw'); os.mkdir('data/raw-2'); Path('data/raw-2/a').touch()",
+    ],
+)
+def test_a_sign_that_old_files_were_rearranged_goes_when_they_are_put_back(project, code):
+    project.write(data__raw__a="old", data__raw__b="old")
+    assert new(project, code) == []
+
+
+def test_ctrl_c_lets_the_script_remove_its_half_done_download(project):
+    def own_group():
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    code = f"{DOWNLOAD}try: pause('never')\nfinally: time.sleep(0.3); shutil.rmtree('data')"
+    process = project.until_paused(code, before=own_group)
+    os.killpg(process.pid, signal.SIGINT)
+    assert project.finish(process).status == 130 and not project.state()
+
+
+def test_a_script_can_copy_the_folder_that_holds_the_originals(project):
+    project.home = project.path
+    code = "train(); shutil.copytree('.', 'runs/code', ignore=shutil.ignore_patterns('runs'))"
+    assert "no training was seen" in project.run(code).report["error"] and not project.state()

@@ -1,5 +1,7 @@
 """What other programs and other runs do to the same folder is not undone."""
 
+import contextlib
+import sqlite3
 import time
 
 import pytest
@@ -8,8 +10,9 @@ OVERWRITE = "train(); Path('model.pt').write_text(sys.argv[1]); pause(sys.argv[1
 
 
 @pytest.fixture(autouse=True)
-def _model(project):
-    project.write(**{"model.pt": "trained"})
+def _model(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/model.pt").write_text("trained")
 
 
 def texts(project):
@@ -34,7 +37,7 @@ def test_a_newer_model_is_not_overwritten_and_the_original_is_not_lost(project, 
     project.write(**{"model.pt": "better"})
     result = project.run() if is_killed else project.finish(process)
     assert texts(project) == {"model.pt": "better", "model.pt.before-pipeline-checks": "trained"}
-    line = next(line for line in result.text.splitlines() if "Another program" in line)
+    line = next(line for line in result.text.splitlines() if "Another program has" in line)
     assert "model.pt.before-pipeline-checks" in line and "as they were" not in line
     assert is_killed or "as they were" not in result.text
     assert not project.leftovers()
@@ -92,3 +95,43 @@ def test_a_run_that_starts_does_not_take_a_running_one_for_killed(project):
     assert "earlier run" not in project.run().text and texts(project) == {"model.pt": "b"}
     project.finish(process, "b")
     assert texts(project) == {"model.pt": "trained"}
+
+
+def test_a_commit_to_a_database_that_the_script_only_reads_is_not_rolled_back(kernel_project):
+    def execute(statement):
+        with contextlib.closing(sqlite3.connect(kernel_project / "l.db")) as database, database:
+            return database.execute(statement).fetchall()
+
+    execute("create table t(x)")
+    reads = "import sqlite3; c = sqlite3.connect('l.db'); c.execute('select * from t').fetchall()"
+    process = kernel_project.until_paused(f"{reads}; pause()")
+    execute("insert into t values (1)")
+    kernel_project.finish(process)
+    assert execute("select * from t") == [(1,)]
+
+
+def test_a_line_between_two_of_the_scripts_lines_is_not_lost(kernel_project):
+    kernel_project.write(log="old\n")
+    process = kernel_project.until_paused("log = open('log', 'a'); pause(); log.write('script')")
+    with (kernel_project / "log").open("a") as log:
+        log.write("theirs\n")
+    result = kernel_project.finish(process)
+    assert "theirs" in texts(kernel_project)["log"] and "Put back" not in result.text
+    assert texts(kernel_project)["log.before-pipeline-checks"] == "old\n"
+
+
+def test_a_file_that_was_given_to_a_program_can_be_edited_once_that_has_ended(hooks_project):
+    process = hooks_project.until_paused("os.system('cp model.pt copy.pt'); pause()")
+    hooks_project.wait_until_noted("model.pt")
+    hooks_project.write(**{"model.pt": "edited"})
+    hooks_project.finish(process)
+    assert texts(hooks_project)["model.pt"] == "edited"
+
+
+def test_a_file_that_was_renamed_after_a_kill_keeps_its_edits(project):
+    process = project.until_paused("open('model.pt', 'a').write('!'); pause()")
+    project.wait_until_noted("model.pt")
+    project.kill(process)
+    (project / "model.pt").rename(project / "mine.pt").write_text("mine")
+    project.run()
+    assert texts(project) == {"model.pt": "trained", "mine.pt": "mine"}

@@ -87,9 +87,13 @@ def test_the_kernel_shows_writers_that_no_list_has(kernel_project):
 
 
 def test_without_the_kernel_such_a_change_is_named(hooks_project):
-    hooks_project.write(a="old")
-    result = hooks_project.run(UNLISTED)
-    assert "were not put back: a." in result.text and "as they were" not in result.text
+    (hooks_project / "out").symlink_to(hooks_project.temp)
+    hooks_project.write(a="old", out__b="old")
+    result = hooks_project.run(f"{UNLISTED}; ctypes.CDLL(None).truncate(b'out/b', 0)")
+    assert (
+        f"were not put back: a and {hooks_project.temp}/b." in result.text
+        and "as they were" not in result.text
+    )
 
 
 def test_changes_through_descriptors_and_mapped_memory(kernel_project):
