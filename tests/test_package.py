@@ -1,6 +1,7 @@
 """The package as users get it, and the direction of its imports."""
 
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
@@ -31,6 +32,7 @@ LAYERS = [
     "__main__",
 ]
 FRAMEWORKS = {"tensorflow", "keras", "torch", "jax", "grain", "datasets", "pandas"}
+KNOW_FRAMEWORKS = ("loaders", "timing", "command", "plugin")
 USERS_TEST = f"""
 import sys
 
@@ -74,16 +76,24 @@ def test_imports_go_one_way():
         for package, *inside in imports(path):
             if package == "pipeline_checks" and inside:
                 assert LAYERS.index(inside[0]) <= LAYERS.index(layer), (path, inside)
-            assert package not in FRAMEWORKS or layer in (
-                "loaders",
-                "timing",
-                "command",
-                "plugin",
-            ), (
-                path,
-                package,
-            )
+            assert package not in FRAMEWORKS or layer in KNOW_FRAMEWORKS, (path, package)
             assert "pytest" not in package or layer == "plugin", path
+
+
+def test_no_import_leads_back_to_its_module():
+    """Imports inside functions count too."""
+    paths = {
+        tuple(
+            part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"
+        ): path
+        for path in (ROOT / "pipeline_checks").rglob("*.py")
+    }
+    graph = {
+        module: {tuple(name if tuple(name) in paths else name[:-1]) for name in imports(path)}
+        for module, path in paths.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()
+    assert graph["pipeline_checks", "api", "counts"] & paths.keys()
 
 
 def run(*command, **options):
