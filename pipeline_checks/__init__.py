@@ -22,6 +22,8 @@ class _UsualImport:
 if "_pytest" in sys.modules:
     sys.meta_path.insert(0, _UsualImport)
 
+importlib.import_module(f"{__name__}.core.locations").note_where_pipelines_are_built()
+
 if TYPE_CHECKING:
     from pipeline_checks.api import *  # noqa: F403
 else:

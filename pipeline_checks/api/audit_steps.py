@@ -6,23 +6,36 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from pipeline_checks.api import checklist
 from pipeline_checks.api.reading import (
     Check,
     Key,
     Reading,
     examine,
     like,
+    located,
     nothing,
     quietly,
     source_of,
 )
 from pipeline_checks.api.splits import splits
-from pipeline_checks.checks import everything, partition, sameness
+from pipeline_checks.checks import determinism, partition
 from pipeline_checks.checks.custom import CustomChecks, UserCheck, code_of
-from pipeline_checks.checks.observed import Hints, Observed, Result, Role, named_by
-from pipeline_checks.core import arguments, settings
+from pipeline_checks.checks.folding import folded
+from pipeline_checks.checks.observed import (
+    MORE_TIME,
+    Hints,
+    Observed,
+    Result,
+    Results,
+    Role,
+    named_by,
+)
+from pipeline_checks.checks.registry import Outcome
+from pipeline_checks.core import arguments, locations, settings
 from pipeline_checks.core.display import listing
-from pipeline_checks.core.faults import AUDIT_CODES
+from pipeline_checks.core.faults import AUDIT_CODES, COVERAGE, TOPICS
+from pipeline_checks.core.findings import Finding, Unchecked
 from pipeline_checks.loaders.models import facts_of
 from pipeline_checks.recording.budget import Budget
 from pipeline_checks.recording.plan import Plan
@@ -49,16 +62,34 @@ class _Audit:
         self._budget = budget
         self.results: list[tuple[str, Result]] = []
         self.shown: list[tuple[str, Observed]] = []
+        self._decided, self._open = set[str](), set[str]()
 
-    def add(self, name: str, results: Iterable[Result]) -> None:
-        self.results += [(name, result) for result in quietly(results, self._budget)]
+    def add(self, name: str, results: Iterable[Result], *pipelines: Observed) -> None:
+        found = located(quietly(results, self._budget), *pipelines)
+        self.results += [(name, result) for result in found]
+
+    def decide(self, codes: Collection[str], results: Iterable[Result], *of: Observed) -> None:
+        """For a check of several pipelines, which says itself what it leaves open."""
+        before = len(self.results)
+        self.add("", results, *of)
+        is_open = any(isinstance(result, Unchecked) for _, result in self.results[before:])
+        (self._open if is_open else self._decided).update(codes)
+
+    def _count(self, outcome: Outcome) -> None:
+        self._decided |= outcome.decided
+        self._open |= outcome.open
 
     def _read(
         self, name: str, pipeline: Any, plan: Plan, check: Check, hints: Hints, role: Role
     ) -> Observed:
         plan = dataclasses.replace(plan, budget=self._budget)
         observed, results = examine(pipeline, plan, check, hints, role)
-        self.results += [(name, r) for r in (*results, *everything.after_failed_reading(observed))]
+        if observed.recording.fault:
+            reason = "reading failed, so nothing else was checked."
+            results = [*results, Unchecked("missing-samples", reason, "the mended pipeline")]
+        if observed.recording.fault or any(each.code == "undecided" for each in results):
+            self._open.update(AUDIT_CODES)
+        self.results += [(name, result) for result in results]
         return observed
 
     def check(self, name: str, pipeline: Any, plan: Plan, role: Role) -> Observed:
@@ -77,12 +108,58 @@ class _Audit:
         hints = self._hints if name == "pipeline" else self._other_hints
         if role == Role.VALIDATION:
             hints = dataclasses.replace(hints, augmented=False)
-        observed = self._read(name, pipeline, plan, everything.of_one, hints, role)
+        outcomes: list[tuple[Observed, Outcome]] = []
+
+        def run(observed: Observed) -> Results:
+            outcomes.append((observed, outcome := Outcome()))
+            return _of_one(observed, outcome)
+
+        observed = self._read(name, pipeline, plan, run, hints, role)
+        for judged, outcome in outcomes:
+            if judged is observed:
+                self._count(outcome)
         if not self.shown:
             _labels_must_exist(observed)
         self.shown.append((name, observed))
-        self.add(name, custom.findings())
+        self.add(name, custom.findings(), observed)
+        self._decided.update(map(code_of, self._checks if observed.readable else ()))
         return observed
+
+    def compare_splits(self, training: Sequence[Observed], validation: Observed) -> None:
+        self.decide(["leakage"], checklist.leaks(training, validation), training[0], validation)
+        outcome = Outcome()
+        self.add(
+            "",
+            outcome.of(checklist.OF_TWO_SPLITS, training[0], validation),
+            training[0],
+            validation,
+        )
+        self._count(outcome)
+
+    def report(self, ignored: Collection[str]) -> Report:
+        findings = [r for _, r in self.results if isinstance(r, Finding) and r.code not in ignored]
+        if all(each.is_warning for each in findings):
+            self._fail_without_a_batch()
+        shown = folded(self.results, ignored)
+        line = locations.caller()
+        shown = [
+            dataclasses.replace(r, location=r.location or line) if isinstance(r, Finding) else r
+            for r in shown
+        ]
+        # What was left out as a consequence of another finding has not passed either.
+        not_passed = self._open | {result.code for _, result in self.results}
+        found = {result.code for result in shown if isinstance(result, Finding)}
+        return Report.of(shown, ignored, self.shown, (self._decided - not_passed) | found)
+
+    def _fail_without_a_batch(self) -> None:
+        """An audit that got no batch must not pass, though the pipeline may only start slowly."""
+        for name, observed in self.shown:
+            if name != "validation" and not (observed.readable or observed.recording.fault):
+                message = "no batch came in the time that max_seconds allows."
+                fix = (
+                    "look for a wait that nothing ends; if it only starts slowly, raise the budget."
+                )
+                self.add(name, [Finding("stalls", message, fix)], observed)
 
     def compare_builds(self, rebuild: Callable[[], Any], plan_of: Callable[[Any], Plan]) -> None:
         builds = []
@@ -91,7 +168,23 @@ class _Audit:
             plan, hints = plan_of(built), self._other_hints
             builds.append(self._read("a new build", built, plan, nothing, hints, Role.TRAIN))
         if all(build.readable for build in builds):
-            self.add("", sameness.same_runs(builds))
+            self.decide(["irreproducible"], determinism.same_runs(builds), *builds)
+
+
+def _of_one(observed: Observed, outcome: Outcome) -> Results:
+    if not observed.readable:
+        yield from observed.proven(
+            *(AUDIT_CODES if observed.training else ("bad-shape", "misaligned"))
+        )
+    for result in outcome.of(checklist.OF_ONE_PIPELINE, observed):
+        if isinstance(result, Finding) or observed.role != Role.VALIDATION:
+            yield result
+        elif result.code in COVERAGE and result.needs not in ("", MORE_TIME):
+            # size= and source= describe the training data.
+            needs = f"{result.needs}, in pc.audit(validation, role='eval'),"
+            yield Unchecked(result.code, result.reason, needs)
+        elif result.code != "misaligned":
+            yield result
 
 
 def _labels_must_exist(observed: Observed) -> None:
@@ -105,7 +198,9 @@ def _labels_must_exist(observed: Observed) -> None:
 
 
 def accepted_codes(ignore: Collection[str], checks: Sequence[UserCheck] = ()) -> set[str]:
-    codes = {ignore} if isinstance(ignore, str) else set(ignore)
+    if not isinstance(ignore, Iterable | None):
+        raise TypeError(f"ignore is {ignore!r}; pass a list of codes.")
+    codes = {ignore} if isinstance(ignore, str) else set(ignore or ())
     for code in codes:
         arguments.one_of("a code in ignore", code, [*AUDIT_CODES, *map(code_of, checks)])
     return codes | settings.in_force().ignore
@@ -178,14 +273,16 @@ def run_audit(
     )
     mains = [run.check(name, each, plans[name], Role(role)) for name, each in pipelines.items()]
     if (ranks := mains[pipeline is not None :]) and all(rank.readable for rank in ranks):
-        run.add("", partition.partition(ranks, size, rows))
+        run.decide(TOPICS["shards"], partition.partition(ranks, size, rows), ranks[0])
     if validation is not None:
         other = run.check("validation", validation, plans["validation"], Role.VALIDATION)
-        run.add("", everything.of_splits(mains, other))
+        run.compare_splits(mains, other)
+    else:
+        run.add("pipeline", checklist.may_leak(mains[0]))
     if rebuild is not None and mains[0].readable:
         run.compare_builds(rebuild, lambda built: plan_of(built, min(epochs, 2)))
 
-    report = Report.of(everything.folded(run.results, ignored), ignored, run.shown)
+    report = run.report(ignored)
     if validation is not None and any(each.recording.shortcut for _, each in run.shown):
         report.notes.append("leaks were sought by row, index and file name, not in all the values.")
     publishing.publish(run.shown, [*report.findings, *report.warnings], data=True)

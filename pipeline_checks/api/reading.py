@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline_checks.api.sampling import read_in_time
 from pipeline_checks.checks import length, sampled
-from pipeline_checks.checks.observed import Hints, MoreEpochs, Observed, Result, Role
+from pipeline_checks.checks.observed import MORE_TIME, Hints, MoreEpochs, Observed, Result, Role
 from pipeline_checks.core import scope
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, Unchecked, public
@@ -98,8 +98,19 @@ def quietly(results: Iterable[Result], budget: Budget | None = None) -> list[Res
             with Deadline(math.inf, budget.for_judging()) as deadline:
                 deadline.call(done.extend, results)
         except Stalled:
-            done.append(Unchecked("undecided", "time ran out while judging.", sampled.MORE_TIME))
+            done.append(Unchecked("undecided", "time ran out while judging.", MORE_TIME))
         return done
+
+
+def located(results: Iterable[Result], *pipelines: Observed) -> list[Result]:
+    """Each finding with a line of the pipeline whose stages it shows, or else of the last."""
+
+    def locate(finding: Finding) -> Finding:
+        structures = [each.structure for each in pipelines]
+        blamed = [each for each in structures if finding.stages and each.stages == finding.stages]
+        return (blamed[0] if blamed else structures[-1]).locate(finding) if structures else finding
+
+    return [locate(each) if isinstance(each, Finding) else each for each in results]
 
 
 def _checked(observed: Observed, check: Check) -> Iterator[Result]:
@@ -109,7 +120,7 @@ def _checked(observed: Observed, check: Check) -> Iterator[Result]:
         return
     if observed.asserting and recording.cut and (is_whole or not recording.epochs[0].samples):
         read = count(sum(epoch.samples for epoch in recording.epochs), "sample")
-        yield Unchecked("undecided", f"only {read} could be read in time.", sampled.MORE_TIME)
+        yield Unchecked("undecided", f"only {read} could be read in time.", MORE_TIME)
     if not observed.asserting or recording.epochs[0].samples:
         yield from check(observed)
 
@@ -130,7 +141,7 @@ def examine(
         observed = Observed(recording, hints, role, asserting)
         if asserting and recording.cut and plan.budget is None:
             observed.recording = dataclasses.replace(recording, fault=given_up(recording))
-        results = quietly(_checked(observed, check), plan.budget)
+        results = located(quietly(_checked(observed, check), plan.budget), observed)
         judged[:] = [(recording, observed, results)]
         return results
 
@@ -165,7 +176,7 @@ def conclude(
     results: Iterable[Result], *shown: tuple[str, Observed], budget: Budget | None = None
 ) -> None:
     """An assertion asks for one property, so it also fails on a warning or an open question."""
-    results = quietly(results, budget)
+    results = located(quietly(results, budget), *(observed for _, observed in shown))
     findings = [dataclasses.replace(r, is_warning=False) for r in results if isinstance(r, Finding)]
     findings = findings or [_undecided(r) for r in results[:1] if isinstance(r, Unchecked)]
     publishing.publish(shown, findings)

@@ -64,7 +64,8 @@ class _Run:
 
     def fail(self, finding: Finding, *topics: str) -> NoReturn:
         structure = self._adapter.structure
-        conclude([blamed(finding, structure, suspect_for(structure, *(topics or [finding.code])))])
+        suspect = suspect_for(structure, *(topics or [finding.code]))
+        conclude([structure.locate(blamed(finding, structure, suspect))])
         raise AssertionError("conclude() raises on a finding")
 
     def _call(self, function: Callable[..., Any], *given: Any, refusal: str = "") -> Any:
@@ -78,9 +79,9 @@ class _Run:
                 )
             finding = ending.stalled(stall, place, self._plan.timeout)
         except Exception as error:
-            finding = ending.raised(error, place)
+            finding = ending.raised(error, place, self._adapter)
             if refusal:
-                reason = finding.message.removeprefix(f"{place} raised ")
+                reason = ending.in_words(error, self._adapter)
                 finding = dataclasses.replace(
                     finding,
                     code="not-resumable",

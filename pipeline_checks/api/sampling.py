@@ -28,6 +28,8 @@ _SHARE_FOR_IDS = 0.7  # of the time that the trial has left
 _SHARE_FOR_VALUES = 0.8  # of what is left then; the pace is an estimate, and workers must start
 _SAMPLES_AT_UNKNOWN_PACE = 512
 _FEWEST_SAMPLES, _MOST_SAMPLES = 64, 16_384
+_MOST_TO_BEAR_OUT_IDS = 2048
+_NEIGHBOURS = 4
 _LOADING_SECONDS = 10
 
 
@@ -81,7 +83,11 @@ class _Readings:
         """A reading of some samples, and whether they were chosen at random."""
         count = _affordable(self._rest(_SHARE_FOR_VALUES), self._trial.pace.seconds_per_sample)
         if count < ids.epochs[0].samples:
-            sample = _sample(self._pipeline, self._rest(), ids, _selection(ids, count))
+            # A dataset that answers a bad index with the next one only shows among neighbours.
+            together = 1 if self._plan.keeps_values else _NEIGHBOURS
+            sample = _sample(
+                self._pipeline, self._rest(), ids, _selection(ids, count, together=together)
+            )
             if sample.epochs[0].samples or sample.fault:
                 return sample, True
         return self._from_the_start(), False
@@ -108,7 +114,7 @@ def _ids(pipeline: Any, plan: Plan) -> Recording | None:
 
 def _affordable(plan: Plan, seconds_per_sample: float | None) -> int:
     """How many samples' values to read. A check of ids needs only enough to bear the ids out."""
-    most = _MOST_SAMPLES if plan.keeps_values or plan.visit else _SAMPLES_AT_UNKNOWN_PACE
+    most = _MOST_SAMPLES if plan.keeps_values or plan.visit else _MOST_TO_BEAR_OUT_IDS
     if not seconds_per_sample:
         return _SAMPLES_AT_UNKNOWN_PACE
     fitting = (plan.seconds or 0) / min(plan.epochs, 2) / seconds_per_sample
@@ -116,13 +122,15 @@ def _affordable(plan: Plan, seconds_per_sample: float | None) -> int:
     return int(2 ** np.floor(np.log2(np.clip(fitting, _FEWEST_SAMPLES, most))))
 
 
-def _selection(ids: Recording, count: int, wanted: np.ndarray | None = None) -> Selection:
+def _selection(
+    ids: Recording, count: int, wanted: np.ndarray | None = None, together: int = 1
+) -> Selection:
     """About `count` samples of the first epoch, with the `wanted` ones among them."""
     first, *later = ids.epochs
     rows, sizes = traced_ids(first), first.sizes[first.sizes > 0].astype(np.int64)
     size = int(sizes.max())
     # The same ids come first in any pipeline, so that samples of two can be compared.
-    priorities = scramble(rows)
+    priorities = scramble(rows // np.uint64(together))
     if wanted is not None:
         priorities[among(rows, wanted)] = 0
     batches = -(-count // size)

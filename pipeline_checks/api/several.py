@@ -16,7 +16,7 @@ from pipeline_checks.api.reading import (
     read_whole,
     source_of,
 )
-from pipeline_checks.checks import leakage, partition, same_data, sameness, skew
+from pipeline_checks.checks import determinism, leakage, partition, same_data, skew
 from pipeline_checks.checks.observed import Observed, Results
 from pipeline_checks.checks.same_data.differences import Tolerance
 from pipeline_checks.core import arguments
@@ -207,7 +207,7 @@ def assert_reproducible(
     for _ in range(2):
         pipeline = build()
         runs.append(read_whole(pipeline, reading.plan(pipeline, 2)))
-    conclude(sameness.same_runs(runs), budget=reading.budget)
+    conclude(determinism.same_runs(runs), budget=reading.budget)
 
 
 @public

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Collection, Iterable
 from typing import Any, Self
 
 from pipeline_checks.api.audit_steps import accepted_codes
 from pipeline_checks.api.auditing import audit_training
-from pipeline_checks.checks.sampled import MORE_TIME
+from pipeline_checks.checks.observed import MORE_TIME
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import Finding, Unchecked, public
 from pipeline_checks.core.patches import Patches
@@ -25,7 +24,6 @@ NO_TRAINING = (
     "DataLoader or a tf.data.Dataset."
 )
 _MOST_FITS = 8
-_ALL_SHARED = re.compile(r"([\d,]+) of the \1 ")
 
 
 def install(watcher: Watcher) -> Patches:
@@ -43,20 +41,20 @@ def report_of(each: Seen, ignore: Collection[str], seconds: float, **more: Any) 
         report = audit_training(alone, ignore=ignore, max_seconds=seconds, **more)
         cause = "That is as it should be if this loader measures the model on its training data."
         report.warnings.append(dataclasses.replace(shared, cause=cause, is_warning=True))
-    questions = [*report.unchecked, *_left_by_short_passes(each.training, report, ignore)]
+    report = report.with_open(list(_left_by_short_passes(each.training, report, ignore)))
     read = [f"the loop read {each.description}."] if each.description else []
-    unchecked = [Unchecked(q.code, q.reason, _where_to_pass(q.needs)) for q in questions]
+    unchecked = [Unchecked(q.code, q.reason, _where_to_pass(q.needs)) for q in report.unchecked]
     return dataclasses.replace(report, unchecked=unchecked, notes=[*read, *report.notes])
 
 
 def _where_to_pass(needs: str) -> str:
-    if needs.startswith(MORE_TIME):
+    if needs == MORE_TIME:
         return f"{MORE_TIME} (--max-seconds for the command)"
     return needs and f"{needs} to pc.audit"
 
 
 def _is_all_shared(finding: Finding) -> bool:
-    return finding.code == "leakage" and bool(_ALL_SHARED.match(finding.message))
+    return finding.code == "leakage" and bool(finding.total) and finding.affected == finding.total
 
 
 def _left_by_short_passes(

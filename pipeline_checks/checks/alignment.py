@@ -103,7 +103,9 @@ def _not_their_own(
         f"{len(wrong):,} of the {count(epoch.samples, 'sample')} of epoch {number} have a "
         f"{leaf.name} that is not their own, from step {step:,} on: {listing(shown, len(wrong))}."
     )
-    return observed.finding(_CODE, message, epoch=number, step=step)
+    return observed.finding(
+        _CODE, message, epoch=number, step=step, affected=len(wrong), total=epoch.samples
+    )
 
 
 def _mispaired(observed: Observed, number: int, columns: dict[Path, np.ndarray]) -> Finding | None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline_checks.checks import chance, offenders, repeats
-from pipeline_checks.checks.labels import repeats_follow_labels
+from pipeline_checks.checks.labels import bucketed_by_length, repeats_follow_labels
 from pipeline_checks.checks.observed import KEY, MoreEpochs, Observed, Result, Results, suspect_for
-from pipeline_checks.checks.passes import Pass, epochs_as_passes, names
+from pipeline_checks.checks.passes import Pass, epochs_as_passes, names, shortest_pass
 from pipeline_checks.checks.tally import Tally, among, distinct, signature, tally
 from pipeline_checks.core.display import count
 from pipeline_checks.core.faults import Symptom
@@ -37,21 +37,40 @@ def coverage(observed: Observed, allow_dropped: int = 0) -> Results:
     elif found := repeats.one_input(observed) or repeats.top_up(observed):
         yield found
     else:
-        allow_dropped += _held_back(observed) - 1 if observed.training else 0
-        wrong = _wrong_steps(observed, allow_dropped)
-        yield from [wrong] if wrong else _every_pass(observed, allow_dropped)
+        slack = allow_dropped + (_held_back(observed) - 1 if observed.training else 0)
+        wrong = _wrong_steps(observed, slack)
+        yield from (results := [wrong] if wrong else list(_every_pass(observed, slack)))
+        if not any(isinstance(result, Finding) for result in results):
+            yield from _small_loss(observed, allow_dropped)
         if not observed.stated_size:
             yield from observed.proven("missing-samples")
 
 
 def _bucket_sizes(observed: Observed) -> int:
+    """The batch sizes of all the length buckets together. Other causes of varied sizes give 0."""
     sizes = np.unique(observed.recording.epochs[0].sizes)
-    return int(sizes.sum()) if len(sizes) > 2 else 0
+    if len(sizes) <= 2 or observed.structure.batch_size:
+        return 0
+    leaves = observed.recording.per_sample
+    by_shape = not leaves or any(None in leaf.shape for leaf in leaves)
+    return int(sizes.sum()) if by_shape or bucketed_by_length(observed, observed.passes[0]) else 0
 
 
 def _held_back(observed: Observed) -> int:
     """Training may drop a partial batch, and each length bucket holds back one of its own."""
     return _bucket_sizes(observed) or observed.batch_size
+
+
+def _small_loss(observed: Observed, allow_dropped: int) -> Results:
+    """Where partial batches do come, a dropped one cannot be why a few samples are missing."""
+    first, size = observed.passes[0], observed.size or 0
+    sizes = first.run[0].sizes
+    if observed.recording.steps_per_epoch or not np.ptp(sizes) or _bucket_sizes(observed):
+        return
+    if first.is_complete and size - len(first) > allow_dropped:
+        found = offenders.shortfall(observed, first, tally(first.ids))
+        # An epoch may be cut short on purpose, but that leaves no gaps in its other batches.
+        yield dataclasses.replace(found, is_warning=not np.ptp(sizes[:-1]))
 
 
 def _allowed(observed: Observed, each: Pass, dropped: int) -> _Allowed:
@@ -77,7 +96,8 @@ def _every_pass(observed: Observed, dropped: int) -> Results:
             return
         questions += [result] if result else []
     yield from questions[:1]
-    yield from _repeated_content(observed, dropped)
+    yield from _listed_twice(observed) or _repeated_content(observed, dropped)
+    yield from _unless_confirmed(observed) if not questions else ()
     identity, size = observed.identity, observed.size
     if len(passes) < 2 or not identity.is_known:
         return
@@ -86,6 +106,34 @@ def _every_pass(observed: Observed, dropped: int) -> Results:
         yield from across(observed, passes, size)
     elif not observed.recording.steps_per_epoch and identity.is_unique:
         yield from _shrinking(observed, passes)
+
+
+def _listed_twice(observed: Observed) -> list[Finding]:
+    """A subset may list a row twice to oversample it. That is no coverage of the stored rows."""
+    origin, each = observed.origin, observed.passes[0]
+    if origin is None or origin.order is None or not each.is_complete:
+        return []
+    rows = origin.renumbered(each.ids, np.arange(len(origin.stores)))
+    stored, counts = sum(store.size or 0 for store in origin.stores), tally(rows)
+    is_stated = observed.stated_size == stored > counts.distinct
+    are_views = counts.distinct == stored and distinct(each.content) > stored
+    if not counts.repeated.count or not (is_stated or (observed.asserting and not are_views)):
+        return []
+    message = f"has {len(each):,} samples, but from only {counts.distinct:,} different source rows."
+    fix = "list each row once among the indices of the subset."
+    facts: dict[str, Any] = {"affected": counts.repeated.count, "total": len(each)}
+    first = int(counts.repeated.first[0])
+    return [
+        observed.within(each, first, "duplicate-samples", message, fix, is_warning=True, **facts)
+    ]
+
+
+def _unless_confirmed(observed: Observed) -> Results:
+    """Ids say what was asked for. Only the content can say that it is what came."""
+    if observed.is_traced and not observed.identity.is_confirmed and observed.loads_by_index:
+        reason = "each index came once, but nothing shows that it always gives the same sample."
+        if len(observed.recording.epochs) > 1:
+            yield observed.unchecked("duplicate-samples", reason, KEY)
 
 
 def _repeated_content(observed: Observed, dropped: int) -> Results:
@@ -154,6 +202,8 @@ def _judge(observed: Observed, each: Pass, passes: list[Pass], allowed: _Allowed
             short = each.is_complete and (size or len(rows)) - len(each) > allowed.dropped
             return _against_source(observed, each, against, short, allowed.repeated)
     counts = tally(each.ids)
+    if counts.repeated.count > allowed.repeated and (early := _comes_round_early(observed, each)):
+        return early
     if size and len(each) > size:
         return _too_many(observed, each, counts, size)
     if size and each.is_complete and size - len(each) > allowed.dropped:
@@ -164,6 +214,27 @@ def _judge(observed: Observed, each: Pass, passes: list[Pass], allowed: _Allowed
     if isinstance(result, Finding):
         return _also_short(observed, each, passes, counts) or result
     return _left_open(observed, counts, result, allowed.dropped)
+
+
+def _comes_round_early(observed: Observed, each: Pass) -> Finding | None:
+    """In a stream, repeats may only be the next pass over data that is shorter than was stated."""
+    size, recording = observed.stated_size, observed.recording
+    is_stream = recording.steps_per_epoch and not observed.structure.finite
+    if not (size and is_stream and observed.identity.is_unique):
+        return None
+    ids = np.concatenate(
+        [observed.identity.of(e) for e in recording.epochs if not e.fresh or e is each.run[0]]
+    )
+    length = shortest_pass(ids[: 3 * size], observed.batch_size)
+    if length is None or length > size - observed.batch_size:
+        return None
+    message = (
+        f"starts the data again after {length:,} of the {count(size, 'sample')}; "
+        f"{size - length:,} never came."
+    )
+    return observed.within(
+        each, length, "missing-samples", message, affected=size - length, total=size
+    )
 
 
 def _also_short(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.core import locations
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.loaders.fingerprint import as_array
@@ -60,5 +61,14 @@ class CustomChecks:
                 f"{self._failures[number]:,} of the {count(self._batches, 'batch')} read fail this "
                 f"check, first at {at}: {reason}"
             )
-            code = code_of(self._checks[number])
-            yield Finding(code, message, epoch=at.epoch, step=at.step, error=error)
+            check = self._checks[number]
+            line = locations.defined_at(check)
+            yield Finding(
+                code_of(check),
+                message,
+                epoch=at.epoch,
+                step=at.step,
+                error=error,
+                location=line,
+                symptom=f"check {number}",
+            )

@@ -22,7 +22,9 @@ _MOST_NUMBERS = 24
 
 
 def at_stage(finding: Finding, stage: Stage, cause: str) -> Finding:
-    return dataclasses.replace(finding, stages=stage.labels, at=stage.at, cause=cause)
+    return dataclasses.replace(
+        finding, stages=stage.labels, at=stage.at, cause=cause, location=stage.where or None
+    )
 
 
 def pinned(

@@ -20,6 +20,8 @@ View = Callable[[Epoch], np.ndarray]
 _COMPARED = 100_000  # samples of each epoch; two such prefixes of ImageNet still share thousands
 _MOVED = 0.1  # above this share, content that turns up under other ids is no accident
 _FEWEST_TO_AGREE = 4
+_FEWEST_TO_RESEMBLE, _RESEMBLING = 6, 256
+_STANDARD_ERRORS = 3.5  # unrelated samples reach this once in 4,000 tries
 
 
 class Kind(enum.StrEnum):
@@ -82,7 +84,40 @@ def exact_identity(recording: Recording, labels: Collection[Path]) -> Identity |
     follows = _content_follows_ids(recording, first, later[0], labels)
     if follows is False or (follows is None and not recording.same_stores):
         return None
-    return Identity(Kind.TRACED, traced_ids, is_confirmed=bool(follows) or shows_its_rows)
+    is_confirmed = follows or shows_its_rows or _look_alike(first, later[0])
+    return Identity(Kind.TRACED, traced_ids, is_confirmed=is_confirmed)
+
+
+def _look_alike(a: Epoch, b: Epoch) -> bool:
+    """Whether an id's augmented sample resembles itself in another epoch more than it does others.
+
+    Noise leaves a sample's values near each other. Crops and flips at least leave their mean.
+    """
+    ours, theirs = (traced_ids(epoch)[epoch.kept.positions] for epoch in (a, b))
+    _, old, new = np.intersect1d(ours, theirs, return_indices=True)
+    for path, rows in a.kept.values.items() if len(old) >= _FEWEST_TO_RESEMBLE else ():
+        pairs = [(rows[i], b.kept.values[path][j]) for i, j in zip(old[:_RESEMBLING], new)]
+        if not all(_has_numbers(row) for pair in pairs for row in pair):
+            continue
+        for summary in (_spread_values, _mean):
+            before, after = (np.array([summary(pair[side]) for pair in pairs]) for side in (0, 1))
+            distances = np.abs(before[:, None] - after).sum(2)
+            nearer = (distances.diagonal()[:, None] < distances).sum(1) / (len(pairs) - 1)
+            if (nearer.mean() - 0.5) * np.sqrt(12 * len(pairs)) > _STANDARD_ERRORS:
+                return True
+    return False
+
+
+def _spread_values(row: np.ndarray) -> np.ndarray:
+    return row.ravel()[np.linspace(0, row.size - 1, 32).astype(int)].real.astype(float)
+
+
+def _mean(row: np.ndarray) -> np.ndarray:
+    return row.real.mean(dtype=float)[None]
+
+
+def _has_numbers(row: object) -> bool:
+    return isinstance(row, np.ndarray) and row.size > 1 and row.dtype.kind in "biufc"
 
 
 def _content_follows_ids(

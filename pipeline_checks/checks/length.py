@@ -15,7 +15,7 @@ def reading(observed: Observed) -> Results:
     """What ended the reading, pinned on a stage where one fits."""
     if fault := observed.recording.fault:
         structure = observed.structure
-        shapes = fault.code == "pipeline-error" and "different shapes" in fault.message
+        shapes = fault.symptom == Symptom.UNEQUAL_SHAPES
         suspect = suspect_for(structure, Symptom.UNEQUAL_SHAPES if shapes else fault.code)
         if suspect and shapes and suspect.proof:
             fault = dataclasses.replace(fault, code="bad-shape")

@@ -32,6 +32,7 @@ Results = Iterator[Result]
 KEY = "key= (a function from a batch to its samples' ids)"
 _SOUGHT_IN_SOURCE = 200
 _AT_ONCE = 1 << 19
+MORE_TIME = "more max_seconds="
 
 
 class Role(enum.StrEnum):
@@ -70,7 +71,12 @@ def blamed(finding: Finding, structure: Structure, suspect: Suspect | None) -> F
     if suspect is None:
         return finding
     return dataclasses.replace(
-        finding, stages=structure.stages, at=suspect.at, cause=suspect.cause, fix=suspect.fix
+        finding,
+        stages=structure.stages,
+        at=suspect.at,
+        cause=suspect.cause,
+        fix=suspect.fix,
+        split=suspect.shared,
     )
 
 
@@ -138,6 +144,12 @@ class Observed:
         return self.identity.kind == Kind.TRACED
 
     @property
+    def loads_by_index(self) -> bool:
+        """Whether the user's own code turns each index into a sample, and so could take another."""
+        origin = self.recording.epochs[0].origin
+        return origin is not None and any(store.guessed for store in origin.stores)
+
+    @property
     def why_not_traced(self) -> str:
         """Empty if the ids are exact, or if this kind of pipeline never has traced ones."""
         if self.identity.is_exact:
@@ -154,8 +166,11 @@ class Observed:
                 f"the data did not fit max_seconds. The ids of all {ids.epochs[0].samples:,} "
                 f"samples were read for {count(len(ids.epochs) - ids.cut, 'epoch')}, without "
                 f"running {listing(shortcut.left_out.stages)}. Values were read for "
-                f"{'a random sample of' if shortcut.is_random else 'the first'} {loaded:,}."
+                f"{'a random sample of' if shortcut.is_random else 'the first'} {loaded:,}, and "
+                "only those show that each id gives a sample of its own."
             )
+        if note := self.structure.note:
+            yield f"the pipeline's stages are unknown, so none can be blamed ({note})."
         if self.readable and self.why_not_traced:
             yield f"samples were told apart by their content, because {self.why_not_traced}."
 
@@ -249,11 +264,20 @@ class Observed:
         return blamed(finding_of(code, message, fix, **more), self.structure, suspect)
 
     def within(
-        self, each: Pass, position: int, code: str, what: str, fix: str = "", *topics: str
+        self,
+        each: Pass,
+        position: int,
+        code: str,
+        what: str,
+        fix: str = "",
+        *topics: str,
+        **more: Any,
     ) -> Finding:
         """A finding about one pass, which shows at `position` in it."""
         epoch, step = each.place(position)
-        return self.finding(code, f"{each.name} {what}", fix, *topics, epoch=epoch, step=step)
+        return self.finding(
+            code, f"{each.name} {what}", fix, *topics, epoch=epoch, step=step, **more
+        )
 
     def proven(self, *codes: str) -> Iterator[Finding]:
         """What the structure alone shows."""

@@ -113,7 +113,9 @@ def duplicates(
         fix += " If the data itself holds identical rows, pass source= or key=."
     topics = [Symptom.WHOLE_COPIES] if counts.copies > 1 or total > (size or total) else []
     first, code = int(counts.repeated.first[0]), "duplicate-samples"
-    return observed.within(each, first, code, message, fix, *topics, code)
+    return observed.within(
+        each, first, code, message, fix, *topics, code, affected=counts.repeated.count, total=total
+    )
 
 
 def strangers(observed: Observed, each: Pass, counts: Tally) -> Finding:
@@ -126,6 +128,8 @@ def strangers(observed: Observed, each: Pass, counts: Tally) -> Finding:
         + lost(observed, each, counts),
         "remove filler rows, and keep each sample's fields together and unchanged; if the "
         "pipeline changes them on purpose, pass key=.",
+        affected=counts.unknown.count,
+        total=len(each),
     )
 
 
@@ -155,4 +159,6 @@ def shortfall(observed: Observed, each: Pass, counts: Tally, *, in_source: bool 
     message += lost(observed, each, counts if in_source else None)
     if in_source or (observed.identity.is_unique and not observed.structure.once):
         message += repeated(observed, each, counts, in_source)
-    return observed.within(each, len(each), "missing-samples", message, fix, *topics)
+    return observed.within(
+        each, len(each), "missing-samples", message, fix, *topics, affected=short, total=size
+    )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline_checks.checks import coverage, sampled
-from pipeline_checks.checks.observed import KEY, Observed, Result, Results
+from pipeline_checks.checks.observed import KEY, MORE_TIME, Observed, Result, Results
 from pipeline_checks.checks.passes import Pass, epochs_as_passes
 from pipeline_checks.checks.tally import among, distinct, signature, tally
 from pipeline_checks.core.display import count, listing
@@ -39,7 +39,7 @@ def partition(
         if not _number_rows_alike(shards):
             yield from _same_length(shards)
             reason = "each rank numbers its own samples, and not all of them could be loaded."
-            yield Unchecked("shard-overlap", reason, sampled.MORE_TIME)
+            yield Unchecked("shard-overlap", reason, MORE_TIME)
             return
     first, ranks = shards[0], len(shards)
     hints = dataclasses.replace(first.hints, size=size, source=source)
@@ -148,7 +148,7 @@ def _have_equal_references(shards: Sequence[Observed]) -> bool:
     """Whether the ranks start from one list. Bare indices only tell if they are then sharded."""
     found = set()
     for shard in shards:
-        origin, is_sharded = shard.origin, any("shard(" in s for s in shard.structure.stages)
+        origin, is_sharded = shard.origin, shard.structure.has_shard_stage
         if origin is None or (rows := origin.expected()) is None:
             return False
         if (references := references_of(origin, rows)) is None:
@@ -239,9 +239,9 @@ def _overlap(shards: Sequence[Observed], whole: Observed, allowed: int) -> Resul
             message += f" {lost:,} go to no rank."
         if shared < len(shards):
             fix = f"if a sampler pads the ranks to one length, pass allow_repeated={shared}."
-            yield Finding("shard-overlap", message, fix, epoch=number)
+            yield Finding("shard-overlap", message, fix, epoch=number, affected=shared)
         else:
-            yield shards[0].finding("shard-overlap", message, epoch=number)
+            yield shards[0].finding("shard-overlap", message, epoch=number, affected=shared)
         return
 
 

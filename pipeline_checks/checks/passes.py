@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline_checks.checks.identity import Identity, View
-from pipeline_checks.checks.tally import distinct
+from pipeline_checks.checks.tally import distinct, tally
 from pipeline_checks.core.display import listing
 from pipeline_checks.loaders.fingerprint import numbers_of
 from pipeline_checks.recording.epochs import Epoch, Leaf, Place, step_of
@@ -17,6 +17,7 @@ from pipeline_checks.recording.layout import Path
 from pipeline_checks.recording.recording import Recording
 
 _MOST_PASSES = 128
+_LENGTHS_TRIED = 256
 _SHIFTS_TRIED = 20
 _LEAST_REREAD = 1.2  # a stream's length shows once a fifth of it has come again
 
@@ -156,6 +157,18 @@ def _cut(
 def _exact_cycle(ids: np.ndarray, batch: int) -> int | None:
     shifts = np.flatnonzero(ids[: len(ids) * 2 // 3] == ids[0])[1:_SHIFTS_TRIED].tolist()
     return next((n for n in shifts if n > batch and np.array_equal(ids[n:], ids[:-n])), None)
+
+
+def shortest_pass(ids: np.ndarray, batch: int) -> int | None:
+    """The length of the passes in a stream, if it has two or more with no repeat in either."""
+    repeats = tally(ids).repeated
+    first = int(repeats.first[0]) if repeats.count else 0
+    # Once a new pass has begun, a sample of the one before comes within a few tries.
+    for length in range(min(first, len(ids) // 2), max(first - _LENGTHS_TRIED, 2 * batch), -1):
+        passes = (ids[at : at + length] for at in range(length, len(ids), length))
+        if all(distinct(each) == len(each) for each in passes):
+            return length
+    return None
 
 
 def _period(

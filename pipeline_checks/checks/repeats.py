@@ -28,7 +28,8 @@ _STILL_IDENTICAL = 0.6  # the share of identical rows that a dropped batch leave
 
 
 def unless_followed(observed: Observed) -> Unchecked | None:
-    if observed.identity.is_known or observed.structure.once:
+    is_refuted = observed.recording.traced and observed.uses_tracing  # an index gave other samples
+    if observed.identity.is_known or (observed.structure.once and not is_refuted):
         return None
     reason = "every sample is new in each epoch, so repeats cannot be seen."
     return observed.unchecked("duplicate-samples", reason, KEY)
@@ -172,6 +173,10 @@ def _of_unique_content(
         return _duplicated(observed, each, counts)
     if structure.once and not suspect_for(structure, "duplicate-samples"):
         few = counts.repeated.count <= _FEW_IDENTICAL * len(each)
+        if is_all and changed and _are_substitutes(observed, each, changed, counts):
+            return offenders.duplicates(observed, each, counts)
+        if is_all and few and observed.loads_by_index:
+            return _of_own_loading(observed, each, counts)
         if not is_all or (few and not (observed.asserting and _starts_from_numbers(each))):
             return None
     elif changed and _are_redrawn(observed, each, changed, counts):
@@ -181,6 +186,22 @@ def _of_unique_content(
     if observed.asserting or _are_whole_copies(observed, counts) or wraps:
         return offenders.duplicates(observed, each, counts, sure=False)
     return _open_question(observed, each, counts)
+
+
+def _are_substitutes(observed: Observed, each: Pass, other: Pass, counts: Tally) -> bool:
+    """With no augmentation, repeats that change from pass to pass stand in for other samples."""
+    is_unaugmented = among(other.ids, each.ids).all() and not observed.structure.random
+    return bool(is_unaugmented) and _are_redrawn(observed, each, other, counts)
+
+
+def _of_own_loading(observed: Observed, each: Pass, counts: Tally) -> Result:
+    """Different indices gave equal samples, as when a dataset answers a bad file with the next."""
+    if _stored(each) is None or not _starts_from_numbers(each, trusts_guesses=True):
+        return _open_question(observed, each, counts)
+    cause = "Their stored rows differ, so the dataset may give one row for several indices."
+    fix = "give each index its own row, and remove unreadable ones from the dataset beforehand."
+    found = offenders.duplicates(observed, each, counts)
+    return dataclasses.replace(found, cause=cause, fix=fix, is_warning=True)
 
 
 def _are_redrawn(observed: Observed, each: Pass, other: Pass, counts: Tally) -> bool:
@@ -214,10 +235,12 @@ def _stored_rows_are_as_alike(each: Pass, counts: Tally) -> bool:
     return stored is not None and distinct(stored) <= counts.distinct
 
 
-def _starts_from_numbers(each: Pass) -> bool:
+def _starts_from_numbers(each: Pass, trusts_guesses: bool = False) -> bool:
     """Stored arrays have shown their identical rows. Any further ones are made by a mistake."""
     origin = each.run[0].origin
-    if origin is None or not all(store.columns and not store.guessed for store in origin.stores):
+    if origin is None or not all(
+        store.columns and (trusts_guesses or not store.guessed) for store in origin.stores
+    ):
         return False
     columns = (column for store in origin.stores for column in store.columns.values())
     return all(np.asarray(column(np.array([0]))).dtype.kind in "biuf" for column in columns)

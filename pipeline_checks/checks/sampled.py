@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from pipeline_checks.checks import chance, coverage, labels, mixing, order, sameness
+from pipeline_checks.checks import chance, coverage, determinism, labels, mixing, order
 from pipeline_checks.checks.identity import traced_ids
-from pipeline_checks.checks.observed import Observed, Result, Results
+from pipeline_checks.checks.observed import MORE_TIME, Observed, Result, Results
 from pipeline_checks.checks.tally import distinct, matched
-from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, Unchecked
 
-MORE_TIME = "more max_seconds="
-NO_BATCH = Unchecked("stalls", "no batch came in the time that max_seconds allows.", MORE_TIME)
 _REPEATS = ("duplicate-samples", "collapsed-sampler")
 _CLUSTERED = 0.1  # as for the labels within a batch
 _FEWEST_PAIRS = 30
@@ -45,24 +42,12 @@ def unless_rows_are_kept(observed: Observed, code: str) -> Results:
 
 def unless_all_epochs_were_read(observed: Observed) -> Results:
     """Without `steps_per_epoch` each epoch starts afresh, so two show that the data lasts."""
-    shortcut = observed.recording.shortcut
-    if shortcut and shortcut.ids.steps_per_epoch and len(shortcut.ids.epochs) < shortcut.epochs:
-        yield Unchecked(
-            "runs-out", f"time ran out after {len(shortcut.ids.epochs)} epochs.", MORE_TIME
-        )
-
-
-def open_questions(observed: Observed) -> Results:
-    """What an audit cannot rule out for the samples that it has not loaded."""
-    if not (loaded := observed.recording.epochs[0].samples):
-        yield NO_BATCH
-    for code in ("pipeline-error", "non-finite"):
-        yield Unchecked(code, f"only {count(loaded, 'sample')} could be loaded in time.", MORE_TIME)
-    if observed.recording.cut and observed.training:
-        yield Unchecked(
-            "frozen-augmentation", "time ran out before the samples came again.", MORE_TIME
-        )
-    yield from unless_all_epochs_were_read(observed)
+    shortcut, recording = observed.recording.shortcut, observed.whole.recording
+    epochs = len(recording.epochs)
+    if shortcut and recording.steps_per_epoch and epochs < shortcut.epochs:
+        yield Unchecked("runs-out", f"time ran out after {epochs} epochs.", MORE_TIME)
+    elif recording.cut and not shortcut:
+        yield Unchecked("runs-out", f"time ran out in epoch {epochs}.", MORE_TIME)
 
 
 def epoch_coverage(observed: Observed, allow_dropped: int = 0) -> Results:
@@ -84,7 +69,7 @@ def epoch_coverage(observed: Observed, allow_dropped: int = 0) -> Results:
 def _unless_drawn_by_design(whole: Observed, result: Result) -> Result:
     """Without all the labels, a sampler that balances classes looks like one that repeats."""
     is_plain = whole.structure.once or whole.asserting or not whole.training
-    if not isinstance(result, Finding) or result.cause or is_plain:
+    if not isinstance(result, Finding) or result.at is not None or is_plain:
         return result
     return dataclasses.replace(result, is_warning=True)
 
@@ -94,11 +79,11 @@ def changing_order(observed: Observed) -> Results:
 
 
 def stable_order(observed: Observed) -> Results:
-    of_all = [] if observed.whole is observed else list(sameness.stable_order(observed.whole))
+    of_all = [] if observed.whole is observed else list(determinism.stable_order(observed.whole))
     if of_all or not observed.readable:
         yield from of_all
     else:
-        yield from in_the_sample(observed, sameness.stable_order(observed))
+        yield from in_the_sample(observed, determinism.stable_order(observed))
 
 
 def good_mixing(observed: Observed) -> Results:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -65,6 +66,8 @@ def _settings(options: argparse.Namespace) -> tuple[settings.Settings, str]:
 
 
 def _check_script(name: str) -> None:
+    if re.fullmatch(r"python[\d.]*", os.path.basename(name)):
+        raise ValueError(f"leave out {name!r}: pipeline-checks takes its place.")
     if not os.path.exists(name):
         raise ValueError(f"there is no file {name!r}. For a module, pass -m before its name.")
     if name.endswith(".ipynb"):

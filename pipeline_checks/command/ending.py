@@ -79,6 +79,7 @@ class Outcome:
                 whole[kind] = [{**f._record_(), "stage": f.stage} for f in getattr(report, kind)]
             more = {
                 "unchecked": [vars(each) for each in report.unchecked],
+                "checked": report.checked,
                 "notes": report.notes,
                 "files": ending.files and ending.files.record(),
             }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from pipeline_checks.checks import order
 from pipeline_checks.checks.observed import MoreEpochs, Observed
 from pipeline_checks.command import ranks
 from pipeline_checks.command.job import Parent
+from pipeline_checks.core import locations
 from pipeline_checks.core.display import count
 from pipeline_checks.loaders import adapter_for
 from pipeline_checks.loaders.training import EPOCHS, Training
@@ -158,10 +158,7 @@ class Supervisor(Watcher):
     def intercept(self, call: str, trainings: Callable[[], list[Training]]) -> None:
         if self.has_seen_training:
             self.conclude()
-        frame = next(variables.users_frames(), None)
-        place = (
-            f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
-        )
+        place = f" at {line}" if (line := locations.caller()) else ""
         with self.reading():
             found = trainings()  # an error here is the script's own, as it would be in the call
         self._finish(

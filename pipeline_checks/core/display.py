@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import html
-import os
 import re
-import types
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -36,11 +34,6 @@ def in_notebook(markup: str) -> str:
 
 def as_markdown(text: object) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", one_line(text))
-
-
-def where(code: types.CodeType) -> str:
-    """A function's `file:line`, from the current folder if it is in there."""
-    return f"{code.co_filename.removeprefix(os.getcwd() + os.sep)}:{code.co_firstlineno}"
 
 
 def count(number: int, noun: str) -> str:

@@ -46,6 +46,7 @@ class Symptom(enum.StrEnum):
     DRAWS_BY_POSITION = "frozen-augmentation/position"
     MOVED_APART = "augmented-apart/stage"
     UNEQUAL_SHAPES = "pipeline-error/shape"
+    RANDOM_CONTENT = "different-data/random"
     RESUMED_IN_ANOTHER_ORDER = "not-resumable/order"
 
 
@@ -250,5 +251,22 @@ _TABLE = (
     ),
 )  # fmt: skip
 
+# A report names what was checked in these words, and `report.checked` has the codes.
+TOPICS = {
+    "reading": ("pipeline-error", "stalls", "empty"),
+    "batch counts": ("never-ends", "runs-out"),
+    "shapes": ("bad-shape", "aliased-batches"),
+    "coverage": COVERAGE,
+    "shuffle": ORDER,
+    "stable evaluation": ("unstable-eval",),
+    "shards": ("shard-overlap", "uneven-shards"),
+    "leaks between splits": ("leakage",),
+    "labels": ("misaligned", "bad-labels", "label-mapping", "unseen-class", "target-leak"),
+    "ranges": ("non-finite", "overflow", "bad-range"),
+    "tokens": ("bad-tokens",),
+    "augmentation": ("augmented-apart", "frozen-augmentation"),
+    "preprocessing": ("batch-dependent", "skew"),
+    "reproducibility": ("irreproducible",),
+}
 FAULTS = {fault.code: fault for fault in _TABLE}
 AUDIT_CODES = tuple(fault.code for fault in _TABLE if fault.evidence != Evidence.MEASUREMENT)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ParamSpec, TypeVar
 
-from pipeline_checks.core import events, scope
+from pipeline_checks.core import events, locations, scope
 from pipeline_checks.core.display import one_line, plain
 from pipeline_checks.core.faults import FAULTS
 from pipeline_checks.core.help import with_shared_arguments
@@ -40,6 +40,10 @@ class Finding:
         fix: What to change.
         cause: Why it happens, where that is known.
         stage: The label of the guilty stage, or None.
+        location: The user's line that is to blame, such as `"train.py:41"`, or None. It is the one
+            that built the guilty stage, or else the one that made the pipeline.
+        affected: How many samples have the fault, where that was counted.
+        total: How many they were counted among.
 
     >>> print(pc.Finding("leakage", "3 samples are in both splits.", fix="split first."))
     leakage: 3 samples are in both splits.
@@ -63,6 +67,13 @@ class Finding:
     """True if some sound designs look the same, so that it fails only a strict check."""
     examples: tuple[Example, ...] = field(default=(), compare=False, repr=False)
     """Some of the samples that it is about, for the HTML report."""
+    location: str | None = None
+    affected: int | None = None
+    total: int | None = None
+    symptom: str = ""
+    """Which form of the fault it is, where the forms have different causes."""
+    split: str = ""
+    """Names the reshuffling stage that the guilty one cuts its samples from, if it does."""
 
     @property
     def stage(self) -> str | None:
@@ -73,7 +84,19 @@ class Finding:
         return f"{self.code} (warning)" if self.is_warning else self.code
 
     def _record_(self) -> events.Record:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        # xdist can only send built-in types, and a count may be NumPy's.
+        numbers = {
+            name: int(n)
+            for name, n in values.items()
+            if hasattr(n, "dtype") and name != "is_warning"
+        }
+        return {
+            **values,
+            **numbers,
+            "is_warning": bool(self.is_warning),
+            "symptom": str(self.symptom),
+        }
 
     @classmethod
     def _from_record(cls, record: events.Record) -> Finding:
@@ -97,6 +120,7 @@ class Finding:
             lines += ["", *(f"    {line}" for line in self.diagram().splitlines())]
         lines += [f"  {self.cause}"] if self.cause else []
         lines += [f"  Fix: {self.fix}"] if self.fix else []
+        lines += [f"  At: {one_line(self.location)}"] if self.location else []
         return plain("\n".join(lines))
 
 
@@ -147,6 +171,11 @@ class PipelineAssertionError(AssertionError):
         if errors:
             self.__cause__ = errors[0]
 
+    def locate(self, line: str | None) -> None:
+        """Point the findings that have no better line at this one."""
+        self.findings = [replace(each, location=each.location or line) for each in self.findings]
+        self.args = ("\n\n".join(map(str, self.findings)),)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.findings,)
 
@@ -165,6 +194,7 @@ def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
             with scope.entered():
                 return function(*args, **kwargs)
         except PipelineAssertionError as failure:
+            failure.locate(locations.caller())
             events.publish({"kind": "report", "findings": [f._record_() for f in failure.findings]})
             failure.__traceback__ = None
             raise  # a bare raise does not add this frame again

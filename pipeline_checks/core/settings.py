@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,19 +64,33 @@ def load(path: Path | None) -> Settings:
     import tomllib
 
     try:
-        tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {})
+        tables = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SettingsError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
     try:
-        return _checked(tools)
+        return _checked(tables)
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from None
 
 
-def _checked(tools: Mapping[str, Any]) -> Settings:
-    for name in tools:
-        if name != TABLE and name.lower().replace("_", "-").rstrip("s") == TABLE.rstrip("s"):
-            raise SettingsError(f"[tool.{name}] is not read; name it [tool.{TABLE}].")
+def _misnamed(tables: Mapping[str, Any]) -> Iterator[str]:
+    """Tables that were meant for us, and whose settings would silently do nothing."""
+    inner = (
+        f"{outer}.{name}"
+        for outer in tables
+        if isinstance(tables[outer], dict)
+        for name in tables[outer]
+    )
+    for name in (*tables, *inner):
+        letters = "".join(filter(str.isalpha, name.lower()))
+        if re.fullmatch("(tools?)?pipelinechecks?", letters) and name != f"tool.{TABLE}":
+            yield name
+
+
+def _checked(tables: Mapping[str, Any]) -> Settings:
+    for name in _misnamed(tables):
+        raise SettingsError(f"[{name}] is not read; name it [tool.{TABLE}].")
+    tools = tables.get("tool", {})
     table = tools.get(TABLE, {})
     if not isinstance(table, dict):
         raise SettingsError(f"tool.{TABLE} must be one table, under [tool.{TABLE}].")

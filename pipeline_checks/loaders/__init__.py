@@ -56,7 +56,7 @@ def adapter_for(pipeline: Any, made_by: Callable[..., Any] | None = None) -> Ada
             "returns one."
         )
     adapter = ask("adapter", pipeline)
-    adapter.ours = inspect.isgeneratorfunction(made_by)
+    adapter.made_by = made_by
     return adapter
 
 

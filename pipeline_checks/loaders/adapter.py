@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
+import inspect
 import itertools
 import math
 import multiprocessing
@@ -13,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.core import locations
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
 from pipeline_checks.loaders.origin import Origin, Trace
@@ -76,6 +79,19 @@ class Structure:
     """No stage can drop a sample, so a pass is complete even if its size is not known."""
     pads_shards: bool = False
     """Where the data does not divide evenly, whole batches of a rank are filled with repeats."""
+    has_shard_stage: bool = False
+    locations: tuple[str | None, ...] = ()
+    """The user's line that built each stage, where that is known."""
+    location: str | None = None
+    """The one that made the pipeline."""
+    note: str = ""
+    """Why its stages are unknown, if this kind of pipeline should show them."""
+
+    def locate(self, finding: Finding) -> Finding:
+        """The finding with the best line that this pipeline knows for it."""
+        is_ours = finding.stages == self.stages and finding.at in range(len(self.locations))
+        of_stage = self.locations[finding.at or 0] if is_ours else None
+        return dataclasses.replace(finding, location=of_stage or finding.location or self.location)
 
 
 @dataclass(frozen=True)
@@ -129,8 +145,8 @@ class Adapter:
     loop = "restart"
     native = False
     """Reading blocks in code that no signal interrupts, so it goes through `feed`."""
-    ours = False
-    """The pipeline is a generator that was made for this reading, and no stream of the user's."""
+    made_by: Callable[..., Any] | None = None
+    """The user's function that returned the pipeline, if one did."""
     saves_later_passes = True
     """The state from `save` is meant to fix the order of the iterators that follow, too."""
     gives_only_ids = False
@@ -192,7 +208,8 @@ class Adapter:
 
     def close(self, iterator: Iterator[Any]) -> None:
         """Release what `open` took, without ending a stream that the user owns."""
-        if (self.ours or iterator is not self.pipeline) and hasattr(iterator, "close"):
+        is_ours = inspect.isgeneratorfunction(self.made_by) or iterator is not self.pipeline
+        if is_ours and hasattr(iterator, "close"):
             iterator.close()
 
     def kill_workers(self) -> None:
@@ -221,9 +238,11 @@ class Adapter:
     @functools.cached_property
     def structure(self) -> Structure:
         try:
-            return self.describe()
-        except Exception:  # a framework's private parts moved: the diagnosis gets shorter
-            return Structure(length=self.length())
+            found = self.describe()
+        except Exception as error:  # a framework's private parts have moved
+            found = Structure(length=self.length(), note=f"{type(error).__name__}: {error}")
+        made = locations.built_at(self.pipeline) or locations.defined_at(self.pipeline)
+        return dataclasses.replace(found, location=made or locations.defined_at(self.made_by))
 
     def describe(self) -> Structure:
         return Structure(length=self.length())
@@ -234,6 +253,9 @@ class Adapter:
             return len(self.pipeline)
         except (TypeError, NotImplementedError, OverflowError):
             return None
+
+    def error_text(self, error: BaseException) -> str:
+        return str(error)
 
     def explain(self, fault: Finding) -> Finding:
         """What ended the reading, with the cause and fix that only this framework can tell."""

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline_checks.core import locations
 from pipeline_checks.core.scope import Scope
 from pipeline_checks.loaders import stores
 from pipeline_checks.loaders.adapter import Adapter, Structure, Suspect
@@ -124,6 +125,7 @@ class DatasetAdapter(_GrainAdapter):
         cause, fix = "repeat() has no end.", "pass steps_per_epoch=."
         return Structure(
             stages=tuple(kinds),
+            locations=tuple(map(locations.built_at, chain)),
             suspects=(
                 *map(_same_order, shuffles),
                 *(Suspect(("never-ends",), at, cause, fix) for at in endless),
@@ -186,7 +188,7 @@ class DataLoaderAdapter(_GrainAdapter):
             "pass num_epochs=1 to the sampler, or steps_per_epoch= to the loop.",
         )
         batch = next((each for each in operations if hasattr(each, "batch_size")), None)
-        whole = sampler._shard_options.shard_count == 1 and not any(
+        whole = self.pipeline._shard_options.shard_count == 1 and not any(
             hasattr(operation, "filter") or hasattr(operation, "flat_map")
             for operation in operations
         )

@@ -119,7 +119,7 @@ def facts_of_trainer(trainer: Any) -> ModelFacts:
 
 def of_hugging_face(trainer: Any) -> list[Training]:
     loader, held_out = trainer.get_train_dataloader(), trainer.eval_dataset
-    names = list(held_out) if type(held_out) is dict else [] if held_out is None else [None]
+    names = list(held_out) if isinstance(held_out, dict) else [] if held_out is None else [None]
     return _pairs(
         [_by_epoch(lambda _: loader, tells_loader=True)],
         [trainer.get_eval_dataloader(name) for name in names],

@@ -8,8 +8,11 @@ import traceback
 import types
 from pathlib import Path
 
+from pipeline_checks.core import locations
 from pipeline_checks.core.display import count
+from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, finding_of
+from pipeline_checks.loaders.adapter import Adapter
 from pipeline_checks.reading import keras_fit
 from pipeline_checks.recording.epochs import Epoch, Place
 from pipeline_checks.recording.plan import Plan
@@ -100,30 +103,40 @@ def _without_our_frames(error: BaseException) -> BaseException:
     return error.with_traceback(entry)
 
 
-def raised(error: BaseException, at: Place) -> Finding:
-    text = str(error).strip().expandtabs(2)
+def _users_last_line(error: BaseException) -> str | None:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if locations.is_users(frame.filename)]
+    return locations.location(own[-1].filename, own[-1].lineno) if own else None
+
+
+def in_words(error: BaseException, adapter: Adapter | None) -> str:
+    text = (adapter.error_text(error) if adapter else str(error)).strip().expandtabs(2)
     if len(text) > _LONGEST_ERROR:  # the cause is at one end or the other
         text = f"{text[: _LONGEST_ERROR // 3]} [...] {text[-2 * _LONGEST_ERROR // 3 :]}"
+    return f"{type(error).__name__}: {text}"
+
+
+def raised(error: BaseException, at: Place, adapter: Adapter | None) -> Finding:
     return finding_of(
         "pipeline-error",
-        f"{at} raised {type(error).__name__}: {text}",
+        f"{at} raised {in_words(error, adapter)}",
         epoch=at.epoch,
         step=at.step,
         error=_without_our_frames(error),
+        location=_users_last_line(error),
+        symptom=Symptom.UNEQUAL_SHAPES if "different shapes" in str(error) else "",
     )
 
 
 def stalled(stall: BaseException, at: Place, timeout: float) -> Finding:
-    frames = traceback.extract_tb(_without_our_frames(stall).__traceback__)
-    own = [
-        f for f in frames if "site-packages" not in f.filename and "/lib/python" not in f.filename
-    ]
+    line = _users_last_line(stall)
     return finding_of(
         "stalls",
         f"no batch came for {timeout:g} s at {at}.",
-        cause=f"It was waiting at {own[-1].filename}:{own[-1].lineno}." if own else "",
+        cause=f"It was waiting at {line}." if line else "",
         epoch=at.epoch,
         step=at.step,
+        location=line,
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline_checks.core import scope
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding
-from pipeline_checks.loaders import handing_over
+from pipeline_checks.loaders import handing_over, state
 from pipeline_checks.loaders.adapter import Adapter, Bundle
 from pipeline_checks.loaders.origin import Trace
 from pipeline_checks.reading import ending
@@ -59,6 +59,14 @@ class EpochLoop:
     def __enter__(self) -> EpochLoop:
         self._stack = contextlib.ExitStack()
         self._scope = self._stack.enter_context(scope.entered())
+        given = self._supply.factory or getattr(self._supply.adapter, "pipeline", None)
+        # An iterator is used up by any reading, and must go on from where it is left.
+        if (
+            self._plan.twin
+            and self._scope.restores_global_generators
+            and not isinstance(given, Iterator)
+        ):
+            state.preserve(self._scope, given)
         self._stack.enter_context(self._deadline)
         self._stack.enter_context(handing_over(self._deadline.drain))
         self._stack.callback(self._progress.close)
@@ -238,7 +246,9 @@ class EpochLoop:
             timed_out = not self._deadline.spent
             finding = ending.stalled(stall, at, self._plan.timeout) if timed_out else None
         except Exception as error:
-            finding = ending.raised(error, Place(self._epoch, self._recorder.steps + 1))
+            finding = ending.raised(
+                error, Place(self._epoch, self._recorder.steps + 1), self._supply.adapter
+            )
         raise StopReading(finding)
 
     def _show_progress(self, total: int | None) -> None:

@@ -9,6 +9,7 @@ from pipeline_checks.core import arguments
 from pipeline_checks.loaders.adapter import LeftOut
 
 _READING_SHARE = 0.8  # judging what was read takes time too
+_LONGEST = 1e9  # stands in for infinity, which cannot be divided into shares
 _LEAST_GRACE = 1.0
 _TRIAL_SHARE = 0.15
 _TRIAL_SHARE_IF_LENGTH_UNKNOWN = 0.35  # two epochs then fit if the first ends within the trial
@@ -21,8 +22,9 @@ class Budget:
 
     def __init__(self, seconds: float, weights: Sequence[float] = (1,)) -> None:
         arguments.positive("max_seconds", seconds)
+        seconds = min(seconds, _LONGEST)
         self._end, self._weights = time.monotonic() + seconds, list(weights)
-        self._reading_ends = self._end - (1 - _READING_SHARE) * seconds
+        self._reading_ends = time.monotonic() + _READING_SHARE * seconds
 
     def next_share(self) -> float:
         """The seconds for the next pipeline. What it does not use goes to the later ones."""

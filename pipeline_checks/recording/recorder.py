@@ -37,7 +37,7 @@ from pipeline_checks.recording.summaries.table import Table
 _CHUNK_BYTES = 1 << 19  # a chunk of this size stays in the processor's cache
 _CHUNK_SAMPLES = 8192
 _SAMPLES_TO_JUDGE_UNIQUENESS = 512
-_BYTES_TO_JUDGE_UNIQUENESS = 1 << 21
+_BYTES_TO_JUDGE_UNIQUENESS = 1 << 23
 _RECENT_SAMPLES = 200_000
 
 
@@ -185,7 +185,9 @@ class Recorder:
             self._statistics = Statistics(leaves, plan.detail == "ranges", not structure.unchanged)
             room = plan.most_samples, plan.sample_bytes
             self._splits = SplitSummaries(leaves) if plan.compares_splits else None
-        self._reservoir = Reservoir(*room, expected, epochs=plan.keeps_values)
+        self._reservoir = Reservoir(
+            *room, expected, epochs=plan.keeps_values or not structure.unchanged
+        )
 
     def _sort_leaves(self) -> None:
         """The first chunk shows which leaves are constants, and which are columns of a table."""

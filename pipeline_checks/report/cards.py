@@ -29,6 +29,8 @@ def finding_html(finding: Finding, offenders: Sequence[Record] = (), failing: bo
         parts.append(f'<p style="{_LINE}">{as_html(finding.cause)}</p>')
     if finding.fix:
         parts.append(f'<p style="{_LINE}"><b>Fix:</b> {as_html(finding.fix)}</p>')
+    if finding.location:
+        parts.append(f'<p style="{_LINE}"><b>At:</b> {as_html(one_line(finding.location))}</p>')
     return f'<div style="{_CARD};border-left:4px solid {colour}">{"".join(parts)}</div>'
 
 

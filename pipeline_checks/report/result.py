@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from pipeline_checks.core.display import as_html, count, in_notebook, listing, one_line
+from pipeline_checks.core.faults import COVERAGE, TOPICS
 from pipeline_checks.core.findings import Finding, Unchecked
 from pipeline_checks.report.cards import finding_html, unchecked_html
 
 if TYPE_CHECKING:
     from pipeline_checks.checks.observed import Observed, Result
+
+
+def _how_much(name: str, observed: Observed) -> str:
+    """`Training data: train.py:24, 50,000 samples, 3 epochs seen.`"""
+    recording = observed.whole.recording
+    title = {"pipeline": "Training data" if observed.training else "Evaluation data"}.get(
+        name, name
+    )
+    whole = len(recording.epochs) - bool(recording.cut or recording.fault)
+    seen = f"{count(whole, 'epoch')} seen" if whole else "no whole epoch seen"
+    parts = observed.structure.location, count(recording.epochs[0].samples, "sample"), seen
+    return f"{title.capitalize()}: {', '.join(filter(None, parts))}."
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,9 +38,12 @@ class Report:
         warnings: Likely faults that some sound designs look the same as.
         ignored: The findings and warnings whose codes were accepted.
         notes: How the data was read, where that limits the checks.
+        checked: The codes that were decided, whether or not they were found.
+        read: A sentence on each pipeline, saying how much of it was read.
 
-    >>> pc.audit(lambda: np.split(np.random.permutation(100), 10), size=100)
-    0 findings.
+    >>> report = pc.audit(lambda: np.split(np.random.permutation(100), 10), size=100)
+    >>> report.findings, "missing-samples" in report.checked, "leakage" in report.checked
+    ([], True, False)
     """
 
     __module__ = "pipeline_checks"
@@ -37,6 +53,8 @@ class Report:
     warnings: list[Finding] = field(default_factory=list)
     ignored: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    read: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -44,6 +62,7 @@ class Report:
         results: Sequence[Result],
         ignored: Collection[str],
         pipelines: Sequence[tuple[str, Observed]],
+        checked: Collection[str],
     ) -> Report:
         found = [result for result in results if isinstance(result, Finding)]
         heeded = [finding for finding in found if finding.code not in ignored]
@@ -57,6 +76,8 @@ class Report:
                 for name, observed in pipelines
                 for note in observed.notes
             ],
+            sorted(checked),
+            [_how_much(name, observed) for name, observed in pipelines],
         )
 
     @classmethod
@@ -66,11 +87,27 @@ class Report:
             list(dict.fromkeys(item for report in reports for item in getattr(report, each.name)))
             for each in fields(cls)
         )
-        return cls(*parts)
+        return cls(*parts).with_open([])
+
+    def with_open(self, questions: Sequence[Unchecked]) -> Report:
+        """With more that is unchecked. Nothing that is open for one pipeline counts as checked."""
+        unchecked = [*self.unchecked, *questions]
+        still_open = {each.code for each in unchecked}
+        still_open |= set(COVERAGE) if "missing-samples" in still_open else set()
+        still_open -= {each.code for each in (*self.findings, *self.warnings, *self.ignored)}
+        checked = [code for code in self.checked if code not in still_open]
+        return replace(self, unchecked=unchecked, checked=checked)
 
     def _headline(self) -> str:
         warnings = f", {count(len(self.warnings), 'warning')}" if self.warnings else ""
         return count(len(self.findings), "finding") + warnings
+
+    def _scope(self) -> list[str]:
+        """What was read, and what was checked in it."""
+        topics = [topic for topic, codes in TOPICS.items() if not {*codes}.isdisjoint(self.checked)]
+        what = f"{', '.join(topics)} ({count(len(self.checked), 'check')})" if topics else "nothing"
+        rest = f" Not checked: {len(self.unchecked)}, below." if self.unchecked else ""
+        return [" ".join(self.read), f"Checked: {what}.{rest}"] if self.read else []
 
     def _footnotes(self) -> list[str]:
         codes = listing(dict.fromkeys(finding.code for finding in self.ignored))
@@ -78,6 +115,7 @@ class Report:
 
     def __repr__(self) -> str:
         parts = [f"{self._headline()}.", *map(str, [*self.findings, *self.warnings])]
+        parts.append("\n".join(map(one_line, self._scope())))
         if self.unchecked:
             parts.append("\n".join(["Not checked:", *(f"  {each}" for each in self.unchecked)]))
         return "\n\n".join(filter(None, [*parts, "\n".join(map(one_line, self._footnotes()))]))
@@ -88,8 +126,9 @@ class Report:
         found = [*self.findings, *self.warnings]
         cards = "".join(finding_html(each, samples.cards(each.examples)) for each in found)
         footnotes = "".join(f"<p>{as_html(line)}</p>" for line in self._footnotes())
+        scope = "".join(f"<p>{as_html(line)}</p>" for line in self._scope())
         return in_notebook(
-            f"<p><b>{self._headline()}</b></p>{cards}{unchecked_html(self.unchecked)}{footnotes}"
+            f"<p><b>{self._headline()}</b></p>{cards}{scope}{unchecked_html(self.unchecked)}{footnotes}"
         )
 
     def _record_(self) -> dict[str, Any]:

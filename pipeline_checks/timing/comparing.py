@@ -13,6 +13,7 @@ from pipeline_checks.checks.same_data.differences import Tolerance
 from pipeline_checks.checks.tally import signature, tally
 from pipeline_checks.core import arguments, events
 from pipeline_checks.core.display import count, listing
+from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, public
 from pipeline_checks.timing.passes import Step
 from pipeline_checks.timing.results import Comparison, Timing, slowdown_settled
@@ -188,6 +189,6 @@ def _difference(name: str, runner: Runner, baseline: str, base: Runner) -> Findi
     )
     with np.errstate(all="ignore"):
         found = different_data(new, old, Tolerance(), ordered=False)
-    if found and found.cause:
+    if found and found.symptom == Symptom.RANDOM_CONTENT:
         fix = "pass key= (batch to ids) for the first, or else same_data=False."
     return found and dataclasses.replace(found, fix=fix)

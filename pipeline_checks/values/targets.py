@@ -39,6 +39,8 @@ def _constant(observed: Observed, leaf: Leaf) -> Finding | None:
         return None
     value, is_mask = np.ravel(samples[0]), leaf in leaf_kinds.masks(observed)
     if (value == leaf_kinds.IGNORED).all():
+        if leaf_kinds.key_of(leaf) == "labels" and leaf_kinds.tokens(observed):
+            return None  # the check of texts says why
         message = f"every value of {leaf.name} is {leaf_kinds.IGNORED}, which the loss ignores."
         return finding_of(_CODE, message, "check the stage that makes the labels.")
     is_class = leaf.scalar or leaf_kinds.class_numbers(first.kept, leaf) is not None

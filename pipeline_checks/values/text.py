@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -244,13 +245,15 @@ def _end_token_masked(observed: Observed, texts: _Texts) -> Iterator[Finding]:
         yield _about(observed, texts, flags, Finding("bad-labels", message, fix))
 
 
-_OF_TOKENS = (_outside_the_vocabulary, _attention, _mostly_unknown)
-_OF_LABELS = (_no_label_left, _padding_counts, _end_token_masked, _shifted)
+# In each group, what one rule finds would also set off the later ones.
+_OF_TOKENS = ((_outside_the_vocabulary,), (_attention, _mostly_unknown))
+_OF_LABELS = ((_no_label_left, _padding_counts, _end_token_masked), (_shifted,))
 
 
 def text(observed: Observed) -> Results:
     for leaf in leaf_kinds.tokens(observed):
         if texts := _texts(observed, leaf):
             labelled = texts.labels and texts.labels[0].dtype.kind == "i"
-            for rule in _OF_TOKENS + (_OF_LABELS if labelled and observed.labels else ()):
-                yield from rule(observed, texts)
+            for rules in (*_OF_TOKENS, *(_OF_LABELS if labelled and observed.labels else ())):
+                found = (each for rule in rules for each in rule(observed, texts))
+                yield from itertools.islice(found, 1)

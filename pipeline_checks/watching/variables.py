@@ -4,26 +4,14 @@ from __future__ import annotations
 
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+from pipeline_checks.core.locations import users_frames
+
 _HELD_OUT = {"val", "valid", "validation", "test", "testing", "eval", "dev", "holdout"}
 _MOST_ITEMS = 64
-
-
-def users_frames(frame: types.FrameType | None = None) -> Iterator[types.FrameType]:
-    """Innermost first."""
-    frame = frame or sys._getframe()
-    while frame is not None:
-        file = frame.f_code.co_filename
-        installed = file.startswith(_LIBRARIES) or "-packages" in file
-        if not installed or frame.f_globals.get("__name__") == "__main__":
-            yield frame
-        frame = frame.f_back
 
 
 def variables(frame: types.FrameType | None = None) -> Iterator[tuple[str, Any]]:

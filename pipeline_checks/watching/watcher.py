@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline_checks.core import scope
+from pipeline_checks.core import locations, scope
 from pipeline_checks.loaders.adapter import Adapter
 from pipeline_checks.loaders.models import ModelFacts
 from pipeline_checks.loaders.origin import Trace
@@ -121,7 +121,7 @@ class Watcher:
         # TensorFlow runs generators on threads that Python has not started.
         if known or self.in_keras_fit or "Dummy" in threading.current_thread().name:
             return next(iter(known), None)
-        places = [(f.f_code, f.f_lineno) for f in variables.users_frames()]
+        places = [(f.f_code, f.f_lineno) for f in locations.users_frames()]
         likeness = places, structure.stages, structure.length, self.optimizers
         for source in self.sources:
             if source.likeness == likeness and self.training_passes(source):

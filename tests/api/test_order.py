@@ -19,7 +19,8 @@ def test_the_failure_has_the_documented_form():
         "    from_tensor_slices > shuffle(6000) > cache() > batch(128)\n"
         "                                         ^^^^^^^\n"
         "  cache() stores the first epoch's order and replays it.\n"
-        "  Fix: call cache() before shuffle()."
+        "  Fix: call cache() before shuffle().\n"
+        "  At: tests/api/test_order.py:13"
     )
     assert [entry.path.name for entry in caught.traceback] == ["test_order.py"]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import pipeline_checks as pc
-from pipeline_checks.checks import everything
+from pipeline_checks.api import checklist
+from pipeline_checks.checks.registry import Check
 from pipeline_checks.recording import budget
 from tests.budget.slow import SIZE, load
 
@@ -72,7 +73,8 @@ def test_judging_is_cut_short_too(monkeypatch):
         yield threading.Event().wait()
 
     monkeypatch.setattr(budget, "_LEAST_GRACE", 0.1)
-    monkeypatch.setattr(everything, "_OF_TRAINING_DATA", (endless,))
+    checks = (*checklist.OF_ONE_PIPELINE, Check(("skew",), endless))
+    monkeypatch.setattr(checklist, "OF_ONE_PIPELINE", checks)
     report = pc.audit([np.array([[np.nan, 1.0]])], max_seconds=1)
     assert [finding.code for finding in report.findings] == ["non-finite"]
     assert "time ran out while judging" in str(report)

@@ -225,7 +225,7 @@ def test_a_dead_worker_is_named_whichever_error_comes_first(error):
     worker = multiprocessing.get_context("fork").Process(target=os._exit, args=(9,))
     worker.start()
     worker.join()
-    fault = ending.raised(error(), Place(1, 1))
+    fault = ending.raised(error(), Place(1, 1), adapter)
     assert not adapter.explain(fault).cause
     adapter._workers = [worker]
     assert adapter.explain(fault).cause == "DataLoader worker 0 exited with 9."

@@ -139,7 +139,7 @@ def test_progress_shows_on_a_terminal_only(pytester, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     pytester.makepyfile("""
         import pipeline_checks as pc
-        from pipeline_checks.recording import progress
+        from pipeline_checks.reading import progress
 
         def test_long():
             progress.QUIET_SECONDS = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pipeline_checks.checks import sampled
 from pipeline_checks.checks.leakage import message, references
 from pipeline_checks.checks.leakage.matches import Match, comparable, matches_of
-from pipeline_checks.checks.observed import KEY, Observed, Result, Results, blamed
+from pipeline_checks.checks.observed import KEY, MORE_TIME, Observed, Result, Results, blamed
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.findings import Finding, Unchecked
 
@@ -36,7 +36,7 @@ def _best(matches: list[Match]) -> Match | None:
 
 def _observe(a: Observed, b: Observed, names: tuple[str, str]) -> Result | None:
     if not (a.whole.readable and b.whole.readable):
-        needs = sampled.MORE_TIME if a.recording.cut or b.recording.cut else ""
+        needs = MORE_TIME if a.recording.cut or b.recording.cut else ""
         return Unchecked(_CODE, "one of the two was not read.", needs)
     if a.recording.shortcut or b.recording.shortcut:
         return _observe_ids(a, b, names)
@@ -44,7 +44,7 @@ def _observe(a: Observed, b: Observed, names: tuple[str, str]) -> Result | None:
     if best := _best(matches):
         return message.finding(a, b, names, best)
     if a.recording.cut or b.recording.cut:
-        return Unchecked(_CODE, "the part that was read shares nothing.", sampled.MORE_TIME)
+        return Unchecked(_CODE, "the part that was read shares nothing.", MORE_TIME)
     if any(match.is_decisive for match in matches):
         return None
     reason = "augmentation changes every sample, so none can match."
@@ -65,4 +65,4 @@ def _observe_ids(a: Observed, b: Observed, names: tuple[str, str]) -> Result | N
     if is_whole and any(match.is_decisive for match in matches):
         return None
     reason = "nothing but their values tells the samples apart, and those loaded share nothing."
-    return Unchecked(_CODE, reason, sampled.MORE_TIME)
+    return Unchecked(_CODE, reason, MORE_TIME)

@@ -45,11 +45,12 @@ def finding(a: Observed, b: Observed, names: tuple[str, str], match: Match) -> F
     ]
     pairs = [(_locate(b, there), _locate(a, here)) for there, here in positions_of_pairs]
     (there, _), (here, _) = pairs[0]
-    total = count(distinct(match.theirs), "different sample")
+    size, unit = distinct(match.theirs), "different sample"
     if match.is_stored and b.is_traced:
-        total = count(distinct(over_all_epochs(b, traced_ids)), "source row")
+        size, unit = distinct(over_all_epochs(b, traced_ids)), "source row"
     message = (
-        f"{match.count:,} of the {total} of {names[1]}, over all passes, are also in {names[0]}. "
+        f"{match.count:,} of the {count(size, unit)} of {names[1]}, over all passes, "
+        f"are also in {names[0]}. "
         f"The first comes at {there} of {names[1]} and at {here} of {names[0]}."
     )
     named = [
@@ -62,7 +63,9 @@ def finding(a: Observed, b: Observed, names: tuple[str, str], match: Match) -> F
     if named:
         more = f"; and {match.count - len(named):,} more" if match.count > len(named) else ""
         message += f"\nShared: {'; '.join(named)}{more}."
-    found = finding_of("leakage", message, epoch=there.epoch, step=there.step)
+    found = finding_of(
+        "leakage", message, epoch=there.epoch, step=there.step, affected=match.count, total=size
+    )
     fix = found.fix + _SAME_SEED if match.is_stored else found.fix
     examples = tuple(
         dataclasses.replace(example, caption=f"{name}: {example.caption}")

@@ -169,7 +169,9 @@ def _with_randomness(found: Finding, new: Side, old: Side) -> Finding:
                 "augmentation, or with a shuffle whose pass is cut short."
             )
             fix = "compare them without their random stages, or seed each sample's draws."
-            return dataclasses.replace(found, cause=cause, fix=fix, **_random_stage(side))
+            return dataclasses.replace(
+                found, cause=cause, fix=fix, symptom=Symptom.RANDOM_CONTENT, **_random_stage(side)
+            )
     return found
 
 

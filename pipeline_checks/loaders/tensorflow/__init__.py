@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from pipeline_checks.core import locations
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
 from pipeline_checks.loaders.adapter import (
@@ -185,8 +186,10 @@ class DatasetAdapter(Adapter):
     def probe(self) -> Probe:
         return Probe() if self._twin is None else DatasetProbe(self._chain)
 
+    def error_text(self, error: BaseException) -> str:
+        return without_boilerplate(str(error))
+
     def explain(self, fault: Finding) -> Finding:
-        fault = without_boilerplate(fault)
         return with_sample_name(fault, self._chain, self.origin) if self.origin else fault
 
     def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
@@ -211,6 +214,8 @@ class DatasetAdapter(Adapter):
         everything = list(stages.upstream(chain.nodes[-1]))
         return Structure(
             stages=tuple(map(stages.label, chain.nodes)),
+            locations=tuple(locations.built_at(node.dataset) for node in chain.nodes),
+            has_shard_stage="shard" in chain.kinds,
             suspects=diagnosis.suspects(chain),
             length=self.length(),
             finite=stages.finite(chain.nodes[-1]),
@@ -260,6 +265,7 @@ class DistributedAdapter(DatasetAdapter):
         size = None if "map" in chain.kinds[chain.last_batch :] else inner.size
         return Structure(
             stages=(*inner.stages, "distribute"),
+            locations=(*inner.locations, locations.built_at(dataset)),
             suspects=(*_distributing(dataset, chain, from_function), *inner.suspects),
             length=self.length(),
             finite=inner.finite,

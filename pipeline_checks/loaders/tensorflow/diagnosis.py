@@ -15,6 +15,7 @@ from pipeline_checks.loaders.tensorflow import functions
 from pipeline_checks.loaders.tensorflow.private import Node
 from pipeline_checks.loaders.tensorflow.stages import (
     BATCHING,
+    CACHING,
     DEVICE,
     SHUFFLING,
     Chain,
@@ -59,7 +60,7 @@ def _or_list_files(shuffle: Node) -> str:
 
 def _live_shuffles(node: Node) -> list[Node]:
     """The stages behind `node` that give a new order each pass, with no cache in between."""
-    if node.kind == "cache":
+    if node.kind in CACHING:
         return []
     return [node] * reshuffles(node) + [n for each in node.inputs for n in _live_shuffles(each)]
 
@@ -69,16 +70,17 @@ def _mixes(node: Node) -> bool:
 
 
 def _caches(chain: Chain) -> Iterator[Suspect]:
-    for at in chain.find("cache"):
+    for at in chain.find(*CACHING):
+        cache = f"{chain.kinds[at]}()"
         before = list(upstream(chain.nodes[at]))
         later = [i for i in range(at, len(chain.nodes)) if _mixes(chain.nodes[i])]
-        cause = "cache() stores the first epoch's order and replays it."
+        cause = f"{cache} stores the first epoch's order and replays it."
         if any(map(reshuffles, before)):
             if not later:
-                fix = "call cache() before shuffle()."
+                fix = f"call {cache} before shuffle()."
                 if any(_or_list_files(node) for node in before if reshuffles(node)):
                     fix += (
-                        " If a loader did the shuffling, shuffle the samples again after cache()."
+                        f" If a loader did the shuffling, shuffle the samples again after {cache}."
                     )
                 proof = "every epoch after the first comes from the cache, in the same order."
                 yield Suspect(("frozen-shuffle",), at, cause, fix, proof)
@@ -86,8 +88,8 @@ def _caches(chain: Chain) -> Iterator[Suspect]:
                 yield Suspect(
                     ("frozen-batches",),
                     at,
-                    "cache() stores the first epoch's batches and replays them.",
-                    "call cache() before shuffle() and batch().",
+                    f"{cache} stores the first epoch's batches and replays them.",
+                    f"call {cache} before shuffle() and batch().",
                     "every epoch after the first has the cached batches.",
                 )
         for node in before:
@@ -95,8 +97,8 @@ def _caches(chain: Chain) -> Iterator[Suspect]:
                 yield Suspect(
                     ("frozen-augmentation",),
                     at,
-                    f"cache() stores the first epoch's draws of {_named(node)} and replays them.",
-                    "call cache() before the map that augments.",
+                    f"{cache} stores the first epoch's draws of {_named(node)} and replays them.",
+                    f"call {cache} before the map that augments.",
                     "each sample is augmented once, and every epoch gets that version.",
                 )
 
@@ -334,6 +336,8 @@ def _too_many(chain: Chain, at: int) -> Iterator[Suspect]:
         fix = f"pass steps_per_epoch{steps}, to fit() and to this check, or remove repeat()."
         yield Suspect(("never-ends",), at, f"repeat() has no count{example}.", fix)
     elif node.kind == "repeat" and node.settings["count"] > 1:
+        cause = f"{label(node)} ends the data after {node.settings['count']} passes."
+        yield Suspect(("runs-out",), at, cause, "call repeat() without a count.")
         cause = f"{label(node)} puts several passes into each epoch."
         yield Suspect((Symptom.WHOLE_COPIES,), at, cause, "remove it; fit() repeats.")
     elif node.kind == "data_service" and not node.settings["sharded"]:

@@ -24,9 +24,9 @@ _BOILERPLATE = re.compile(
 )
 
 
-def without_boilerplate(fault: Finding) -> Finding:
+def without_boilerplate(text: str) -> str:
     """TensorFlow wraps the cause of an error in the names of its own nodes and iterators."""
-    return dataclasses.replace(fault, message=_BOILERPLATE.sub("", fault.message))
+    return _BOILERPLATE.sub("", text)
 
 
 def with_sample_name(fault: Finding, chain: Chain, origin: Origin) -> Finding:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline_checks.core import display
+from pipeline_checks.core import locations
 from pipeline_checks.loaders.tensorflow.private import Function
 
 _LIBRARIES = ("tensorflow.", "keras.", "tf_keras.", "numpy.")
@@ -37,7 +37,7 @@ def name(function: Function) -> str:
 def where(function: Function) -> str:
     """`file:line` of the user's function, if the stage has one."""
     found = _users(function.python)
-    return display.where(found.__code__) if found else ""
+    return locations.of_code(found.__code__) if found else ""
 
 
 def random_ops(ops: frozenset[str]) -> list[str]:

@@ -58,7 +58,10 @@ class Node:
 
 def _function(dataset: Any) -> Function:
     ops, seeded = set(), set()
-    wrappers = dataset._functions()
+    # `Dataset.load` does not list the function that orders its shards.
+    wrappers = dataset._functions() or [
+        each for each in [vars(dataset).get("_reader_func")] if each
+    ]
     for wrapper in wrappers:
         graph = wrapper.function.graph.as_graph_def()
         for node in (*graph.node, *(n for f in graph.library.function for n in f.node_def)):

@@ -10,6 +10,7 @@ import tensorflow as tf
 from pipeline_checks.loaders.tensorflow import functions, private
 from pipeline_checks.loaders.tensorflow.private import Node
 
+CACHING = {"cache", "snapshot"}
 BATCHING = {"batch", "padded_batch", "rebatch", "group_by_window", "dense_to_sparse_batch"}
 DEVICE = {"prefetch_to_device", "copy_to_device"}
 SHUFFLING = {"shuffle", "shuffle_and_repeat"}
@@ -17,6 +18,7 @@ FILES = {"TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset", "CsvD
 # These give each element once per pass and change none.
 REORDERING = {"cache", "prefetch", "repeat", *SHUFFLING, *DEVICE}
 _ARRAYS = {"from_tensor_slices", "from_tensors", "range"}
+_LONGEST_DATA = 1 << 62
 _NO_DATA = {"random", "dataset"}
 
 
@@ -100,6 +102,11 @@ def is_random_source(node: Node) -> bool:
     return bool({each.kind for each in upstream(node)} & _NO_DATA)
 
 
+def _is_counter(node: Node) -> bool:
+    """`enumerate` and `snapshot` zip the data with a range that has no practical end."""
+    return node.kind == "range" and (cardinality(node) or _LONGEST_DATA) >= _LONGEST_DATA
+
+
 def has_fixed_order(node: Node) -> bool:
     """Whether each pass over `node` gives the same samples in the same order, each of them once."""
     loose = {
@@ -128,7 +135,7 @@ class Chain:
         self.nodes = [private.graph_of(dataset, self.by_dataset)]
         while inputs := self.nodes[0].inputs:
             data = [each for each in inputs if not is_random_source(each)]
-            self.nodes.insert(0, (data or inputs)[0])
+            self.nodes.insert(0, min(data or inputs, key=_is_counter))
         self.kinds = [node.kind for node in self.nodes]
         self.last_batch = next(reversed(self.find(*BATCHING)), None)
         if self.last_batch is not None and "unbatch" in self.kinds[self.last_batch :]:

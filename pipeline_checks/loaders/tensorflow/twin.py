@@ -197,10 +197,42 @@ class Builder:
         twin = self._input(dataset)
         return twin.then(twin.dataset.cache(self._cache_file(name)))
 
+    def snapshot(self, dataset: Any) -> Twin:
+        """It is a cache in a folder. Finished snapshots there are read, but none is written."""
+        path = os.fsdecode(
+            tf.get_static_value(dataset._path) if tf.is_tensor(dataset._path) else dataset._path
+        )
+        if not (finished := tf.io.gfile.glob(os.path.join(path, "*", "snapshot.metadata"))):
+            twin = self._input(dataset)
+            return twin.then(twin.dataset.cache(self._cache_file(path)))
+        folder = self._temporary_folder()
+        for each in map(os.path.dirname, finished):
+            tf.io.gfile.makedirs(own := os.path.join(folder, os.path.basename(each)))
+            tf.io.gfile.copy(f"{each}/snapshot.metadata", f"{own}/snapshot.metadata")
+            for name in set(os.listdir(each)) - {"snapshot.metadata"}:
+                os.symlink(os.path.abspath(os.path.join(each, name)), os.path.join(own, name))
+        reader, sharder = dataset._reader_func.function, dataset._shard_func.function
+        variant = tf.raw_ops.SnapshotDatasetV2(
+            input_dataset=tf.data.experimental.to_variant(dataset._input_dataset),
+            path=folder,
+            reader_func_other_args=reader.captured_inputs,
+            shard_func_other_args=sharder.captured_inputs,
+            compression=dataset._compression,
+            reader_func=reader,
+            shard_func=sharder,
+            **dataset._common_args,
+        )
+        return self._as_source(
+            dataset, tf.data.experimental.from_variant(variant, dataset.element_spec)
+        )
+
+    def _temporary_folder(self) -> str:
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        return self._scope.cleanup.enter_context(folder)
+
     def _cache_file(self, name: str) -> str:
         if name and name not in self._scope.cache_files:
-            folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-            self._scope.cache_files[name] = f"{self._scope.cleanup.enter_context(folder)}/cache"
+            self._scope.cache_files[name] = f"{self._temporary_folder()}/cache"
         return self._scope.cache_files.get(name, "")
 
     def map(self, dataset: Any) -> Twin:
@@ -369,6 +401,7 @@ _REBUILDERS: dict[str, Callable[[Builder, Any], Twin | None]] = {
     "TensorSlice": Builder.slices,
     "Shuffle": Builder.shuffle,
     "Cache": Builder.cache,
+    "Snapshot": Builder.snapshot,
     "Prefetch": Builder.prefetch,
     "CopyToDevice": Builder.copy_to_device,
     "AssertCardinality": Builder.assert_cardinality,

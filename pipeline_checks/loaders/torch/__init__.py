@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils import rnn
 from torch.utils import data
 
+from pipeline_checks.core import locations
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.core.scope import Scope
 from pipeline_checks.loaders import state, stores
@@ -80,11 +81,9 @@ class DataLoaderAdapter(Adapter):
         self._sampler = sampler if standard else self._batches
 
     def use_twin(self, scope: Scope, with_contents: bool) -> None:
-        state.restore_global_generators(scope)
-        for _, generator in state.generators_in(base_of(self.pipeline)):
-            state.restore_generator(scope, generator)
         for sampler in (self._batches, self._sampler):
-            state.restore_counters(scope, sampler)
+            state.restore_attributes(scope, sampler)
+        state.preserve(scope, base_of(self.pipeline))
         if not can_copy(self.pipeline):
             self.tracing_note = f"{type(self.pipeline).__name__} makes its batches in its own way"
             return
@@ -195,6 +194,11 @@ class DataLoaderAdapter(Adapter):
         collated = loader.collate_fn is data.default_collate
         return Structure(
             stages=self._stages(batch_size),
+            locations=(
+                locations.defined_at(loader.dataset),
+                locations.built_at(sampler) or locations.defined_at(sampler),
+                locations.built_at(loader),
+            ),
             suspects=diagnosis.suspects(loader, sampler),
             length=self.length(),
             finite=False if endless else sized or None,
@@ -216,7 +220,7 @@ class SamplesAdapter(Adapter):
     """A map-style dataset by itself. Many do not raise IndexError, so its length is the end."""
 
     def use_twin(self, scope: Scope, with_contents: bool) -> None:
-        state.restore_global_generators(scope)
+        state.preserve(scope, self.pipeline)
         self.origin = stores.origin_of(self.pipeline)
 
     def open(self) -> Iterator[Any]:

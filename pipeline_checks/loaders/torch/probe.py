@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from pipeline_checks.core import display
+from pipeline_checks.core import locations
 from pipeline_checks.loaders.dispatch import fields_of
 from pipeline_checks.loaders.fingerprint import as_array
 from pipeline_checks.loaders.probe import SAMPLES, Batcher, Leaves, Probe, Stage, tokenizer_in
@@ -34,7 +34,7 @@ def _name(function: Any) -> str:
 def _where(function: Any) -> str:
     inner = getattr(function, "lambd", function)  # torchvision's Lambda
     code = getattr(inner, "__code__", None)
-    return display.where(code) if code and "site-packages" not in code.co_filename else ""
+    return locations.of_code(code) if code and locations.is_users(code.co_filename) else ""
 
 
 class LoaderProbe(Probe):

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -158,7 +159,7 @@ class Twin:
             for index, sample in zip(indices.tolist(), ids.tolist())
         }
         # What killed a worker would kill this process too.
-        if not names or "DataLoader worker (pid" in fault.message or "timed out" in fault.message:
+        if not names or re.search(r"DataLoader worker \(pid|timed out", str(fault.error)):
             return fault
         cause = _guilty_sample(self._original.dataset, names)
         return dataclasses.replace(
@@ -170,7 +171,9 @@ def _guilty_sample(dataset: Any, names: dict[int, str]) -> str | None:
     by_shape: dict[str, list[str]] = {}
     for index, name in names.items():
         try:
-            by_shape.setdefault(_shapes(dataset[index]), []).append(name)
+            load = getattr(dataset, "__getitems__", None)  # as the loader itself does
+            sample = load([index])[0] if load else dataset[index]
+            by_shape.setdefault(_shapes(sample), []).append(name)
         except Exception:
             return f"It comes from loading {name}."
     if len(by_shape) != 2:

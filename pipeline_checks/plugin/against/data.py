@@ -10,6 +10,7 @@ import numpy as np
 from pipeline_checks.checks.observed import Observed
 from pipeline_checks.checks.same_data import Side, different_data
 from pipeline_checks.checks.same_data.differences import Tolerance
+from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
 from pipeline_checks.plugin.against.process import Process
 from pipeline_checks.timing.results import undecided
@@ -36,7 +37,7 @@ def difference(name: str, runner: Runner, process: Process, label: str) -> Findi
     new, old = Side(repr(name), runner.observe(), runner.observe), Side(label, at_ref(), at_ref)
     with np.errstate(all="ignore"):
         found = different_data(new, old, Tolerance(), ordered=False)
-    if found and found.cause and len(new.content) == len(old.content):
+    if found and found.symptom == Symptom.RANDOM_CONTENT and len(new.content) == len(old.content):
         message = f"the data of {name!r} cannot be compared with {label}."
         return dataclasses.replace(found, code="undecided", message=message)
     return found and dataclasses.replace(found, fix=found.fix or _FIX, examples=())

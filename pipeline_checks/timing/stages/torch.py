@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from pipeline_checks.core.display import where
+from pipeline_checks.core.locations import of_code
 from pipeline_checks.loaders import adapter_for
 from pipeline_checks.loaders.state import generators_in
 from pipeline_checks.timing.runner import Runner
@@ -77,7 +77,7 @@ def _fetcher(dataset: Any) -> Any:
 def _where(function: Any) -> str:
     code = getattr(function, "__code__", None)
     theirs = getattr(function, "__module__", "").startswith("torch.")
-    return "" if code is None or theirs else where(code)
+    return "" if code is None or theirs else of_code(code)
 
 
 def _settings(loader: Any, cores: int, waits: bool) -> dict[int, str]:

@@ -1,0 +1,112 @@
+"""The audit's checks, each with the evidence that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from pipeline_checks.checks import (
+    alignment,
+    augmentation,
+    content,
+    leaf_kinds,
+    leakage,
+    partition,
+    sampled,
+    skew,
+)
+from pipeline_checks.checks.observed import Observed, Results, Role, suspect_for
+from pipeline_checks.checks.registry import Check, Needs
+from pipeline_checks.core.faults import FROZEN_ORDER
+from pipeline_checks.core.findings import Finding, Unchecked
+from pipeline_checks.values import (
+    batch_dependence,
+    classes,
+    columns,
+    copies,
+    geometry,
+    overflow,
+    preparation,
+    ranges,
+    targets,
+    text,
+)
+
+_SPLITS = ("the training data", "the validation data")
+_TRAINING, _EVALUATION = (Role.TRAIN,), (Role.EVAL, Role.VALIDATION)
+_ALL_IDS, _TWO_EPOCHS_OF_IDS = Needs(1, values=False), Needs(2, values=False)
+_ALL_VALUES = Needs(1, every_sample=True)
+
+
+def _seen_while_reading(_: Observed) -> Results:
+    """These faults end the reading, so there is nothing more to look for."""
+    return iter(())
+
+
+def _labels(observed: Observed) -> object:
+    return observed.labels
+
+
+def _moving_targets(observed: Observed) -> object:
+    return leaf_kinds.masks(observed) or leaf_kinds.coordinates(observed)
+
+
+def _several_leaves(observed: Observed) -> bool:
+    return len(observed.recording.per_sample) > 1
+
+
+OF_ONE_PIPELINE = (
+    Check(("stalls", "empty"), _seen_while_reading),
+    Check(("pipeline-error",), _seen_while_reading, _ALL_VALUES),
+    Check(("never-ends",), _seen_while_reading, _ALL_IDS),
+    Check(("runs-out",), sampled.unless_all_epochs_were_read, Needs(values=False)),
+    Check(("bad-shape", "aliased-batches"), content.shapes),
+    Check(("non-finite",), content.finite, _ALL_VALUES),
+    Check(("misaligned",), alignment.alignment, Needs(holds=_several_leaves)),
+    Check(
+        ("missing-samples", "duplicate-samples", "extra-samples", "collapsed-sampler"),
+        sampled.epoch_coverage,
+        _ALL_IDS,
+    ),
+    Check(("overflow",), overflow.overflow),
+    Check(("bad-range",), ranges.ranges),
+    Check(("bad-tokens",), text.text, Needs(holds=leaf_kinds.tokens)),
+    Check(("bad-labels",), targets.targets, Needs(holds=lambda o: o.labels or leaf_kinds.masks(o))),
+    Check(("augmented-apart",), geometry.geometry, Needs(holds=_moving_targets)),
+    Check(("frozen-shuffle", *FROZEN_ORDER), sampled.changing_order, _TWO_EPOCHS_OF_IDS, _TRAINING),
+    Check(("weak-shuffle",), sampled.good_mixing, Needs(values=False), _TRAINING),
+    Check(("frozen-augmentation",), augmentation.augmentation, Needs(2), _TRAINING),
+    Check(("frozen-augmentation",), skew.drift, Needs(2), _TRAINING),
+    Check(("target-leak",), columns.target_leak, Needs(holds=_labels), _TRAINING),
+    Check(("batch-dependent",), batch_dependence.batch_dependence, Needs(2), _TRAINING),
+    Check(("unstable-eval",), sampled.stable_order, _TWO_EPOCHS_OF_IDS, _EVALUATION),
+)
+
+
+def _skew(training: Observed, validation: Observed) -> Results:
+    yield from skew.skew(training, validation, _SPLITS)
+    yield from preparation.preparation(training, validation)
+
+
+OF_TWO_SPLITS = (
+    Check(("skew",), _skew),
+    Check(("unseen-class", "label-mapping"), classes.classes, Needs(holds=leaf_kinds.class_leaf)),
+    Check(("bad-labels",), targets.blended_classes, Needs(holds=_labels)),
+)
+
+
+def leaks(training: Sequence[Observed], validation: Observed) -> Results:
+    """The validation data is held against the training data of each rank."""
+    found = [result for each in training for result in leakage.leakage(each, validation, _SPLITS)]
+    if len(training) > 1 and partition.have_own_splits(training):
+        found = [partition.blamed_on_splits(r) if isinstance(r, Finding) else r for r in found]
+    yield from found
+    if validation.readable and not any(isinstance(result, Finding) for result in found):
+        for each in training:
+            yield from copies.near_copies(each, validation) if each.readable else ()
+
+
+def may_leak(training: Observed) -> Iterator[Unchecked]:
+    """For an audit that was given no validation data."""
+    if training.training and training.readable and suspect_for(training.structure, "leakage"):
+        reason = "the samples are cut from a shuffle that is redone for each pass."
+        yield Unchecked("leakage", reason, "validation=")
