@@ -151,6 +151,7 @@ class Adapter:
     """The state from `save` is meant to fix the order of the iterators that follow, too."""
     gives_only_ids = False
     """Its batches cost so little that they are best recorded many at a time."""
+    _twin: Any = None
     origin: Origin | None = None
     """The stored rows that the ids from `unpack` refer to."""
     tracing_note = ""
@@ -165,6 +166,11 @@ class Adapter:
 
         `with_contents` asks for `Trace.stored` also where the rows are known.
         """
+
+    def read_plainly(self, error: Exception) -> None:
+        """Give up the traced copy, since a private part of the framework has moved."""
+        self.origin = self._twin = None
+        self.tracing_note = f"the pipeline could not be copied ({type(error).__name__}: {error})"
 
     def left_out(self, scope: Scope) -> LeftOut | None:
         """After `use_twin`: what `use_ids_alone` would save. None if it would save nothing."""

@@ -151,6 +151,7 @@ class DataLoaderAdapter(_GrainAdapter):
         if len(batches) > 1 or len(batches) + len(maps) < len(operations):
             self.tracing_note = "one of the operations may drop or add samples"
             return
+        self._sampler, self._shard = self.pipeline._sampler, self.pipeline._shard_options
         self._batch: Any = batches[0] if batches else None
         self.origin = stores.origin_of(self.pipeline._data_source)
 
@@ -161,7 +162,7 @@ class DataLoaderAdapter(_GrainAdapter):
         return (batch for turn in turns for batch in turn if batch is not None)
 
     def _of_worker(self, worker: int, workers: int) -> Iterator[list[int]]:
-        sampler, shard = self.pipeline._sampler, self.pipeline._shard_options
+        sampler, shard = self._sampler, self._shard
         length = len(sampler) if hasattr(sampler, "__len__") else sys.maxsize
         length -= length % shard.shard_count if shard.drop_remainder else 0
         positions = range(shard.shard_index, length, shard.shard_count)[worker::workers]

@@ -155,7 +155,9 @@ class HuggingFaceAdapter(Adapter):
     def open(self) -> Iterator[Any]:
         self._taken = 0
         with contextlib.suppress(AttributeError):  # its private parts have moved
-            self._twin = with_fingerprints(self._data) if self._traced else None
+            self._twin = (
+                with_fingerprints(self._data) if self._traced and not self.tracing_note else None
+            )
         if self._twin is None:
             return iter(self.pipeline)
         return self._twin.iter(**self._batching) if self._batching else iter(self._twin)

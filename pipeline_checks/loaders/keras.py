@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import itertools
 import multiprocessing
+import warnings
 from collections.abc import Iterable, Iterator
 from concurrent import futures
 from typing import Any
@@ -90,9 +91,11 @@ class PyDatasetAdapter(Adapter):
         self.origin = Origin([Store(flow.n, {0: column_of(rows)}, flow)])
 
     def _has_workers(self) -> bool:
-        # A subclass that does not call super().__init__() has none, and Keras warns when asked.
-        workers = getattr(self._data, "_workers", 1)
-        return workers > 1 or (workers > 0 and getattr(self._data, "_use_multiprocessing", False))
+        with warnings.catch_warnings(action="ignore"):  # if a subclass skips super().__init__()
+            workers = getattr(self._data, "workers", 1)
+            return workers > 1 or (
+                workers > 0 and getattr(self._data, "use_multiprocessing", False)
+            )
 
     def batches_at_once(self) -> int:
         return self._data.workers if self._has_workers() else 1

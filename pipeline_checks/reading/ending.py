@@ -103,6 +103,11 @@ def _without_our_frames(error: BaseException) -> BaseException:
     return error.with_traceback(entry)
 
 
+def is_ours(error: BaseException) -> bool:
+    """Whether it was raised in this package, and so is no fault of the pipeline."""
+    return traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_PACKAGE)
+
+
 def _users_last_line(error: BaseException) -> str | None:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if locations.is_users(frame.filename)]

@@ -128,7 +128,7 @@ class EpochLoop:
         except Exception as error:  # a framework's private parts have moved; read the original
             if plan.ids_alone or plan.selection:
                 raise StopReading(None) from None
-            adapter.tracing_note = f"no twin could be built ({type(error).__name__})"
+            adapter.read_plainly(error)
 
     def _start_training(self, adapter: Adapter) -> None:
         if self._loop == "keras":
@@ -168,9 +168,18 @@ class EpochLoop:
         if not one_stream and (self._loop == "restart" or not self._plan.steps_per_epoch):
             self._close()
         if fresh := self._iterator is None:
-            self._iterator = self._guarded(adapter.open)
+            self._iterator = self._guarded(self._iterator_of, adapter)
         self._recorder.origin, self._recorder.tracing_note = adapter.origin, adapter.tracing_note
         return fresh
+
+    def _iterator_of(self, adapter: Adapter) -> Iterator[Any]:
+        try:
+            return adapter.open()
+        except AttributeError as error:
+            if not ending.is_ours(error) or self._plan.ids_alone or self._plan.selection:
+                raise
+            adapter.read_plainly(error)
+        return adapter.open()
 
     def _limit(self, adapter: Adapter) -> int | None:
         if self._fit is None:

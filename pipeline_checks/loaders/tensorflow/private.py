@@ -30,11 +30,31 @@ _KINDS = {
     "variant": "dataset",
 }
 _HIDDEN = {"options", "restructured", "dense_to_ragged", "assert_cardinality"}
-_SETTINGS = (
-    "buffer_size", "batch_size", "count", "drop_remainder", "reshuffle_each_iteration", "seed",
-    "seed2", "num_parallel_calls", "filename", "target_device", "num_shards", "index",
-    "rerandomize", "stop_on_empty_dataset", "deterministic",
-)  # fmt: skip
+_BATCH, _PARALLEL = ("_batch_size", "_drop_remainder"), ("_num_parallel_calls", "_deterministic")
+_SHUFFLE = ("_buffer_size", "_seed", "_seed2")
+# What each class must have. A missing setting would otherwise pass for one that was not given.
+_SETTINGS = {
+    "_BatchDataset": _BATCH,
+    "CacheDataset": ("_filename",),
+    "_CopyToDeviceDataset": ("_target_device",),
+    "_DirectedInterleaveDataset": ("_stop_on_empty_dataset",),
+    "_InterleaveDataset": ("_cycle_length",),
+    "_LoadDataset": ("_reader_func",),
+    "_PaddedBatchDataset": _BATCH,
+    "_ParallelBatchDataset": (*_BATCH, *_PARALLEL),
+    "_ParallelInterleaveDataset": (*_PARALLEL, "_cycle_length"),
+    "_ParallelMapDataset": _PARALLEL,
+    "_PrefetchDataset": ("_buffer_size",),
+    "_RandomDataset": ("_seed", "_seed2", "_rerandomize"),
+    "_RebatchDataset": ("_batch_sizes", "_drop_remainder"),
+    "_RepeatDataset": ("_count",),
+    "_ShardDataset": ("_num_shards", "_index"),
+    "_ShuffleAndRepeatDataset": (*_SHUFFLE, "_count"),
+    "_ShuffleDataset": (*_SHUFFLE, "_reshuffle_each_iteration"),
+    "_SkipDataset": ("_count",),
+    "_TakeDataset": ("_count",),
+}
+_ALL_SETTINGS = {name for names in _SETTINGS.values() for name in names}
 
 
 @dataclasses.dataclass
@@ -76,6 +96,13 @@ def _setting(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () else value
 
 
+def _settings(dataset: Any) -> dict[str, Any]:
+    name = type(dataset).__name__
+    if missing := [each for each in _SETTINGS.get(name, ()) if not hasattr(dataset, each)]:
+        raise AttributeError(f"TensorFlow's {name} has no {missing[0]}")
+    return {each[1:]: _setting(getattr(dataset, each, None)) for each in _ALL_SETTINGS}
+
+
 def graph_of(dataset: Any, seen: dict[int, Node] | None = None) -> Node:
     """The stages behind `dataset`, without TensorFlow's own wrappers."""
     seen = {} if seen is None else seen
@@ -106,7 +133,7 @@ def graph_of(dataset: Any, seen: dict[int, Node] | None = None) -> Node:
         return seen.setdefault(
             id(dataset), dataclasses.replace(copy, kind="prefetch_to_device", dataset=dataset)
         )
-    settings = {key: _setting(getattr(dataset, f"_{key}", None)) for key in _SETTINGS}
+    settings = _settings(dataset)
     if kind == "data_service":
         # A serialised message, in which the default policy, OFF, takes no bytes.
         settings["sharded"] = bool(dataset._processing_mode.numpy())

@@ -17,8 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.util import nest as data_nest
-from tensorflow.python.data.util import structure
+from tensorflow.python.data.util import nest as data_nest, structure
 
 from pipeline_checks.core.scope import Scope
 from pipeline_checks.loaders import state
