@@ -5,7 +5,6 @@ Names load on first use, so that the pytest plugin costs nothing until a test ne
 
 import importlib
 import importlib.machinery
-import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +26,14 @@ importlib.import_module(f"{__name__}.core.locations").note_where_pipelines_are_b
 if TYPE_CHECKING:
     from pipeline_checks.api import *  # noqa: F403
 else:
+    from pipeline_checks import api
+
+    __all__ = sorted(api.MODULES)
 
     def __getattr__(name: str) -> object:
-        private = name != "__all__" and (name.startswith("_") or not name.isidentifier())
-        if not private and importlib.util.find_spec(f"{__name__}.{name}") is None:
-            api = importlib.import_module(f"{__name__}.api")
-            if hasattr(api, name):
-                return globals().setdefault(name, getattr(api, name))
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in api.MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, api.load(name))
 
     def __dir__() -> list[str]:
-        return list(__getattr__("__all__"))
+        return __all__

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+import pipeline_checks as pc
+
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "core",
@@ -138,3 +140,27 @@ def test_installed_outside_the_checkout(checkout, origin, tmp_path):
     (tmp_path / "train.py").write_text(USERS_SCRIPT)
     command = sys.executable, "-S", tmp_path / "installed/bin/pipeline-checks", "train.py"
     assert "0 findings" in run(*command, **options)
+
+
+FIVE_ASSERTIONS = """
+import sys, numpy as np, pipeline_checks as pc
+def rows():
+    return np.split(np.random.permutation(100), 10)
+pc.assert_epoch_coverage(rows, size=100), pc.assert_shuffle_differs_per_epoch(rows)
+pc.assert_no_out_of_range(rows), pc.assert_batch_count(rows, 10), pc.assert_on_device(rows, "cpu")
+for name, module in sys.modules.items():
+    if name.startswith("pipeline_checks") and hasattr(module, "__file__"):
+        print(module.__file__)
+"""
+
+
+def test_the_five_founding_assertions_load_little():
+    files = list(map(Path, run(sys.executable, "-c", FIVE_ASSERTIONS).splitlines()))
+    assert not {"values", "timing", "watching", "command"} & {file.parent.name for file in files}
+    assert 1_000 < sum(len(file.read_text().splitlines()) for file in files) < 10_000
+
+
+def test_type_checkers_see_the_same_names():
+    text = (ROOT / "pipeline_checks/api/__init__.py").read_text()
+    imported = [node.asname for node in ast.walk(ast.parse(text)) if isinstance(node, ast.alias)]
+    assert sorted(filter(None, imported)) == pc.__all__

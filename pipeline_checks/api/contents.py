@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Unpack
 
-from pipeline_checks.api.reading import Key, Reading, budget_of, require, source_of
-from pipeline_checks.checks import alignment, content, placement, sampled
-from pipeline_checks.checks import spec as specs
+from pipeline_checks.api.reading import Reading, ReadingOptions, require, source_of
+from pipeline_checks.checks import alignment, content, placement, sampled, spec as specs
 from pipeline_checks.checks.observed import Hints
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
@@ -17,14 +16,7 @@ from pipeline_checks.core.findings import public
 def assert_on_device(
     pipeline: Any,
     device: Any,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that every array of every batch is on a device. Reads 1 epoch by default.
 
@@ -40,7 +32,7 @@ def assert_on_device(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: wrong-device: not everything is on gpu...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     wanted, replicas = placement.parse_devices(device), isinstance(device, list | tuple)
     plan = reading.plan(pipeline, 1, detail="count")
     check = sampled.of_values(lambda observed: placement.placement(observed, wanted, replicas))
@@ -53,13 +45,7 @@ def assert_batch_spec(
     spec: Any,
     *,
     allow_nan: bool | Collection[object] = False,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert the structure, shapes, dtypes and ranges of the batches, and that they are finite.
 
@@ -77,7 +63,7 @@ def assert_batch_spec(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: bad-shape: batch[0] reaches 255, outside 0 to 1...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     leaves, hints = specs.flatten(spec), Hints(allow_nan=arguments.nan_leaves(allow_nan))
     require(
         pipeline,
@@ -92,13 +78,7 @@ def assert_aligned(
     pipeline: Any,
     *,
     source: Any,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that each sample keeps the label that it has in `source`. Reads 2 epochs by default.
 
@@ -111,7 +91,7 @@ def assert_aligned(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: misaligned: 80 of the 100 samples of epoch 1 have...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     if source is None:
         raise TypeError("source is None; pass the raw arrays, such as (x, y).")
     plan = reading.plan(pipeline, 2)

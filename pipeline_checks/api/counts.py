@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
-from pipeline_checks.api.reading import Key, Reading, budget_of, require, source_of
+from pipeline_checks.api.reading import Reading, ReadingOptions, require, source_of
 from pipeline_checks.checks import length, sampled
 from pipeline_checks.checks.observed import Hints, Observed, Results
 from pipeline_checks.core import arguments
@@ -20,13 +20,7 @@ def assert_epoch_coverage(
     size: int | None = None,
     source: Any = None,
     allow_dropped: int = 0,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that each epoch has every sample once. Reads 2 epochs by default.
 
@@ -43,7 +37,7 @@ def assert_epoch_coverage(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: missing-samples: epoch 1 has 990 of the 1,000 samples...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     arguments.whole("allow_dropped", allow_dropped, least=0)
     rows = source_of(source)
     expected = size if size is not None or rows is None else rows.size
@@ -65,14 +59,7 @@ def assert_epoch_coverage(
 @public
 def assert_no_out_of_range(
     pipeline: Any,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that the data lasts: each epoch gets all its steps. Reads 2 epochs by default.
 
@@ -85,7 +72,7 @@ def assert_no_out_of_range(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: runs-out: the data ends at epoch 3, step 3...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     plan = reading.plan(pipeline, 2, needs_several=True, detail="count")
     require(pipeline, plan, sampled.unless_all_epochs_were_read)
 
@@ -94,14 +81,7 @@ def assert_no_out_of_range(
 def assert_batch_count(
     pipeline: Any,
     n: int,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that an epoch has `n` batches, whatever `len` claims. Reads 1 epoch by default.
 
@@ -116,7 +96,7 @@ def assert_batch_count(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: missing-samples: epoch 1 has 5 batches, not 10...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     plan = reading.plan(pipeline, 1, detail="count", batches=arguments.whole("n", n))
     require(pipeline, plan, lambda observed: length.batch_count(observed.whole, n))
 
@@ -127,13 +107,7 @@ def assert_batch_size(
     n: int,
     *,
     allow_partial_last: bool = True,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that every batch has `n` samples. Reads 1 epoch by default.
 
@@ -149,7 +123,7 @@ def assert_batch_size(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: bad-shape: in epoch 1, 4 of 4 batches do not have 4...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     arguments.whole("n", n)
     plan = reading.plan(pipeline, 1, detail="count")
 

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from pipeline_checks.api.reading import Key, Reading, budget_of, conclude, examine, nothing, require
+from pipeline_checks.api.reading import (
+    Reading,
+    ReadingOptions,
+    conclude,
+    examine,
+    nothing,
+    require,
+)
 from pipeline_checks.checks import agreement, learning
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import Finding, public
@@ -32,13 +39,7 @@ def assert_same_outputs(
     over: Any,
     rtol: float = 1e-5,
     atol: float = 1e-6,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that two functions agree on every batch, as training and serving code should.
 
@@ -56,7 +57,7 @@ def assert_same_outputs(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: skew: at epoch 1, step 1, 255 of the 256 values...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     for name, function in (("f", f), ("g", g)):
         arguments.function(name, function, "takes a batch")
 
@@ -76,13 +77,7 @@ def assert_loss_decreases(
     pipeline: Any,
     *,
     min_drop: float = 0.05,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that training lowers the loss by more than its noise. Reads 3 epochs by default.
 
@@ -99,7 +94,7 @@ def assert_loss_decreases(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: not-learning: over 30 steps the loss goes from 0.69...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     arguments.function("step", step, "trains on a batch and returns the loss")
     arguments.positive("min_drop", min_drop)
     losses: dict[int, list[float]] = {}

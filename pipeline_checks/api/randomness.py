@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 from pipeline_checks.api.reading import (
-    Key,
     Reading,
-    budget_of,
+    ReadingOptions,
     conclude,
     examine,
     require,
@@ -30,14 +29,7 @@ def _comparing_epochs(reading: Reading, pipeline: Any, **more: Any) -> Plan:
 @public
 def assert_shuffle_differs_per_epoch(
     pipeline: Any,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that each epoch has a new order and new batches. Reads 3 epochs by default.
 
@@ -51,7 +43,7 @@ def assert_shuffle_differs_per_epoch(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: frozen-shuffle: epochs 1, 2 and 3 deliver all 100...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     plan = _comparing_epochs(reading, pipeline, detail="identity", needs_content=False)
     require(pipeline, plan, sampled.changing_order)
 
@@ -61,13 +53,7 @@ def assert_well_shuffled(
     pipeline: Any,
     *,
     source: Any = None,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that positions and labels are mixed as in a true permutation. Reads 3 epochs.
 
@@ -83,7 +69,7 @@ def assert_well_shuffled(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: weak-shuffle: a sample's position in epoch 1 follows...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
 
     def check(observed: Observed) -> Results:
         whole = observed.whole
@@ -100,14 +86,7 @@ def assert_well_shuffled(
 @public
 def assert_stable(
     pipeline: Any,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that every pass has the same samples in the same order, as evaluation needs.
 
@@ -122,7 +101,7 @@ def assert_stable(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: unstable-eval: passes 1 and 2 differ from step 1 on...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     plan = _comparing_epochs(reading, pipeline, evaluating=True)
     require(pipeline, plan, sampled.stable_order, role=Role.EVAL)
 
@@ -130,14 +109,7 @@ def assert_stable(
 @public
 def assert_augmentation_varies(
     pipeline: Any,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that random draws differ by epoch, by sample and by worker. Reads 3 epochs.
 
@@ -152,7 +124,7 @@ def assert_augmentation_varies(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: frozen-augmentation: each of the 400 samples is...
     """
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds))
+    reading = Reading.of(options)
     plan, hints = _comparing_epochs(reading, pipeline), Hints(augmented=True)
     # A recording cannot be read further, so what needs many more epochs is not asked of it.
     asserting = not isinstance(pipeline, Recording)

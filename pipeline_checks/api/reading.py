@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -34,6 +34,18 @@ _TINY_SAMPLES = 5000
 _RECORDED_SAMPLE_BYTES = 4 << 20
 
 
+class ReadingOptions(TypedDict, total=False):
+    """The keyword arguments that the assertions share. `Reading` has their defaults."""
+
+    epochs: int | None
+    steps_per_epoch: int | None
+    key: Key
+    loop: str | None
+    batched: bool | None
+    timeout: float
+    max_seconds: float | None
+
+
 @dataclass(frozen=True)
 class Reading:
     """The arguments of everything that reads a pipeline."""
@@ -45,6 +57,11 @@ class Reading:
     batched: bool | None = None
     timeout: float = 60
     budget: Budget | None = None
+
+    @classmethod
+    def of(cls, options: ReadingOptions, pipelines: int = 1) -> Reading:
+        given: dict[str, Any] = dict(options)
+        return cls(budget=budget_of(given.pop("max_seconds", None), pipelines), **given)
 
     def plan(self, pipeline: Any, epochs: int, *, needs_several: bool = False, **more: Any) -> Plan:
         """`epochs` is the default. A generator object has one, unless the check needs several."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from pipeline_checks.api.reading import (
     Key,
     Reading,
+    ReadingOptions,
     budget_of,
     conclude,
     like,
@@ -40,14 +41,7 @@ def _read_both(a: Any, b: Any, reading: Reading, epochs: int) -> tuple[Observed,
 def assert_disjoint(
     a: Any,
     b: Any,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that no sample is in both pipelines, in any pair of epochs. Reads 3 of each.
 
@@ -66,9 +60,7 @@ def assert_disjoint(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: leakage: 3 of the 23 different samples of the second...
     """
-    reading = Reading(
-        epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds, 2)
-    )
+    reading = Reading.of(options, pipelines=2)
     first, second = _read_both(a, b, reading, 3)
     conclude(
         leakage.leakage(first, second, _NAMES),
@@ -82,14 +74,7 @@ def assert_disjoint(
 def assert_same_preprocessing(
     a: Any,
     b: Any,
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that two pipelines' leaves agree in shape, dtype and scale. Reads 2 epochs of each.
 
@@ -106,9 +91,7 @@ def assert_same_preprocessing(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: skew: batch is about 0.49...
     """
-    reading = Reading(
-        epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds, 2)
-    )
+    reading = Reading.of(options, pipelines=2)
     first, second = _read_both(a, b, reading, 2)
     conclude(skew.skew(first, second, _NAMES), budget=reading.budget)
 
@@ -176,14 +159,7 @@ def assert_same_data(
 @public
 def assert_reproducible(
     build: Callable[[], Any],
-    *,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that two builds, made and read one after the other, give the same epochs.
 
@@ -199,9 +175,7 @@ def assert_reproducible(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: irreproducible: two builds differ from epoch 1...
     """
-    reading = Reading(
-        epochs, steps_per_epoch, key, loop, batched, timeout, budget_of(max_seconds, 2)
-    )
+    reading = Reading.of(options, pipelines=2)
     arguments.function("build", build, "makes the whole pipeline afresh")
     runs = []
     for _ in range(2):
@@ -218,13 +192,7 @@ def assert_shards_partition(
     source: Any = None,
     allow_dropped: int = 0,
     allow_repeated: int = 0,
-    epochs: int | None = None,
-    steps_per_epoch: int | None = None,
-    key: Key = None,
-    loop: str | None = None,
-    batched: bool | None = None,
-    timeout: float = 60,
-    max_seconds: float | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> None:
     """Assert that the ranks share nothing, miss nothing and take equally many steps.
 
@@ -244,8 +212,7 @@ def assert_shards_partition(
     Traceback (most recent call last):
     pipeline_checks.PipelineAssertionError: shard-overlap: in epoch 1 the ranks deliver 25...
     """
-    budget = budget_of(max_seconds, len(arguments.shards(shards)))
-    reading = Reading(epochs, steps_per_epoch, key, loop, batched, timeout, budget)
+    reading = Reading.of(options, pipelines=len(arguments.shards(shards)))
     arguments.whole("allow_dropped", allow_dropped, least=0)
     arguments.whole("allow_repeated", allow_repeated, least=0)
     rows = source_of(source)
@@ -253,4 +220,6 @@ def assert_shards_partition(
     plans = [reading.plan(each, 2, size=size) for each in arguments.shards(shards)]
     for each, plan in zip(shards, plans):
         ranks.append(read_whole(each, like(plan, ranks[0]) if ranks else plan))
-    conclude(partition.partition(ranks, size, rows, allow_dropped, allow_repeated), budget=budget)
+    conclude(
+        partition.partition(ranks, size, rows, allow_dropped, allow_repeated), budget=reading.budget
+    )

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from pipeline_checks.core import events, locations, scope
 from pipeline_checks.core.display import one_line, plain
 from pipeline_checks.core.faults import FAULTS
-from pipeline_checks.core.help import with_shared_arguments
+from pipeline_checks.core.help import signature_of, with_shared_arguments
 
 _DIAGRAM_WIDTH = 92
 
@@ -187,9 +187,13 @@ _R = TypeVar("_R")
 def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Mark an entry point. Its failures are published, and show no frame of this library."""
 
+    signature = signature_of(function)
+
     @functools.wraps(function)
     def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         __tracebackhide__ = True
+        for name in kwargs.keys() - signature.parameters.keys():
+            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
         try:
             with scope.entered():
                 return function(*args, **kwargs)
@@ -199,5 +203,6 @@ def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
             failure.__traceback__ = None
             raise  # a bare raise does not add this frame again
 
+    entry.__signature__ = signature  # type: ignore[attr-defined]
     entry.__doc__ = with_shared_arguments(function)
     return entry

@@ -32,8 +32,29 @@ _SHARED = {
     "rtol": "The relative tolerance for numbers, as in `numpy.isclose`.",
     "atol": "The absolute tolerance for numbers, as in `numpy.isclose`.",
 }
+_READING_OPTIONS = {
+    "epochs": ("int | None", None),
+    "steps_per_epoch": ("int | None", None),
+    "key": ("Key", None),
+    "loop": ("str | None", None),
+    "batched": ("bool | None", None),
+    "timeout": ("float", 60),
+    "max_seconds": ("float | None", None),
+}
 _ARGUMENTS = re.compile(r"^Args:\n(?:    .*\n)*\n?", re.MULTILINE)
 _AFTER_ARGUMENTS = re.compile(r"^(Returns:|Raises:|>>>|\Z)", re.MULTILINE)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """With the options for reading spelt out, where the function takes them as `**options`."""
+    signature = inspect.signature(function)
+    if "options" not in signature.parameters:
+        return signature
+    options = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+        for name, (kind, default) in _READING_OPTIONS.items()
+    )
+    return signature.replace(parameters=[*list(signature.parameters.values())[:-1], *options])
 
 
 def with_shared_arguments(function: Callable[..., Any], also: object = None) -> str:
@@ -45,7 +66,7 @@ def with_shared_arguments(function: Callable[..., Any], also: object = None) -> 
     entries = {**_entries(inspect.getdoc(also) or "" if also else ""), **_entries(text)}
     listed = "".join(
         entries.get(name) or _entry(name)
-        for name in inspect.signature(function).parameters
+        for name in signature_of(function).parameters
         if name in entries or name in _SHARED
     )
     section = f"Args:\n{listed}\n" if listed else ""

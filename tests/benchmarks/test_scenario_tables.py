@@ -3,8 +3,7 @@
 import pytest
 
 import pipeline_checks as pc
-from fixtures.scenarios import frames, regression
-from fixtures.scenarios import shuffle_buffers as buffers
+from fixtures.scenarios import frames, regression, shuffle_buffers as buffers
 
 
 def print_row(*cells):

@@ -8,8 +8,7 @@ from collections import Counter
 
 import numpy as np
 import tensorflow as tf
-from hypothesis import HealthCheck, given, note, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, note, settings, strategies as st
 
 import pipeline_checks as pc
 from pipeline_checks.checks import chance
