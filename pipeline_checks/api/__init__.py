@@ -7,21 +7,21 @@ if TYPE_CHECKING:
     from pipeline_checks.api.auditing import assert_healthy as assert_healthy, audit as audit
     from pipeline_checks.api.contents import (
         assert_aligned as assert_aligned,
+        assert_augmentation_varies as assert_augmentation_varies,
         assert_batch_spec as assert_batch_spec,
-        assert_on_device as assert_on_device,
     )
     from pipeline_checks.api.counts import (
         assert_batch_count as assert_batch_count,
         assert_batch_size as assert_batch_size,
         assert_epoch_coverage as assert_epoch_coverage,
         assert_no_out_of_range as assert_no_out_of_range,
+        assert_on_device as assert_on_device,
     )
     from pipeline_checks.api.models import (
         assert_loss_decreases as assert_loss_decreases,
         assert_same_outputs as assert_same_outputs,
     )
     from pipeline_checks.api.randomness import (
-        assert_augmentation_varies as assert_augmentation_varies,
         assert_shuffle_differs_per_epoch as assert_shuffle_differs_per_epoch,
         assert_stable as assert_stable,
         assert_well_shuffled as assert_well_shuffled,
@@ -59,12 +59,11 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "api.auditing": "assert_healthy audit",
-    "api.contents": "assert_aligned assert_batch_spec assert_on_device",
+    "api.contents": "assert_aligned assert_augmentation_varies assert_batch_spec",
     "api.counts": "assert_batch_count assert_batch_size "
-    "assert_epoch_coverage assert_no_out_of_range",
+    "assert_epoch_coverage assert_no_out_of_range assert_on_device",
     "api.models": "assert_loss_decreases assert_same_outputs",
-    "api.randomness": "assert_augmentation_varies assert_shuffle_differs_per_epoch "
-    "assert_stable assert_well_shuffled",
+    "api.randomness": "assert_shuffle_differs_per_epoch assert_stable assert_well_shuffled",
     "api.reading": "record",
     "api.resuming": "assert_resumable",
     "api.several": "assert_disjoint assert_reproducible "

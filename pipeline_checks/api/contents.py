@@ -1,42 +1,30 @@
-"""Assertions about what a batch holds, and where."""
+"""Assertions about what the batches hold."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from typing import Any, Unpack
 
-from pipeline_checks.api.reading import Reading, ReadingOptions, require, source_of
-from pipeline_checks.checks import alignment, content, placement, sampled, spec as specs
+from pipeline_checks.api.reading import (
+    Reading,
+    ReadingOptions,
+    comparing_epochs,
+    conclude,
+    examine,
+    require,
+    source_of,
+)
+from pipeline_checks.checks import (
+    alignment,
+    augmentation,
+    content,
+    sampled,
+    spec as specs,
+)
 from pipeline_checks.checks.observed import Hints
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
-
-
-@public
-def assert_on_device(
-    pipeline: Any,
-    device: Any,
-    **options: Unpack[ReadingOptions],
-) -> None:
-    """Assert that every array of every batch is on a device. Reads 1 epoch by default.
-
-    Args:
-        device: A name such as "cpu", "gpu", "gpu:1", "/CPU:1" or "cuda:0", or a list with one for
-            each replica.
-
-    Raises:
-        PipelineAssertionError: With `wrong-device`, and where each leaf is.
-
-    >>> pc.assert_on_device([np.arange(4)], "cpu")
-    >>> pc.assert_on_device([np.arange(4)], "gpu")
-    Traceback (most recent call last):
-    pipeline_checks.PipelineAssertionError: wrong-device: not everything is on gpu...
-    """
-    reading = Reading.of(options)
-    wanted, replicas = placement.parse_devices(device), isinstance(device, list | tuple)
-    plan = reading.plan(pipeline, 1, detail="count")
-    check = sampled.of_values(lambda observed: placement.placement(observed, wanted, replicas))
-    require(pipeline, plan, check)
+from pipeline_checks.recording.recording import Recording
 
 
 @public
@@ -96,3 +84,30 @@ def assert_aligned(
         raise TypeError("source is None; pass the raw arrays, such as (x, y).")
     plan = reading.plan(pipeline, 2)
     require(pipeline, plan, sampled.of_values(alignment.alignment), Hints(source=source_of(source)))
+
+
+@public
+def assert_augmentation_varies(
+    pipeline: Any,
+    **options: Unpack[ReadingOptions],
+) -> None:
+    """Assert that random draws differ by epoch, by sample and by worker. Reads 3 epochs.
+
+    Raises:
+        PipelineAssertionError: With `frozen-augmentation`.
+
+    >>> x = np.random.default_rng(0).normal(size=(400, 8))
+    >>> def noisy(seed):
+    ...     return np.split(x + np.random.default_rng(seed).normal(0, 0.1, x.shape), 10)
+    >>> pc.assert_augmentation_varies(lambda epoch: noisy(seed=epoch))
+    >>> pc.assert_augmentation_varies(lambda epoch: noisy(seed=1))
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: frozen-augmentation: each of the 400 samples is...
+    """
+    reading = Reading.of(options)
+    plan, hints = comparing_epochs(reading, pipeline), Hints(augmented=True)
+    # A recording cannot be read further, so what needs many more epochs is not asked of it.
+    asserting = not isinstance(pipeline, Recording)
+    check = sampled.of_values(augmentation.augmentation)
+    observed, results = examine(pipeline, plan, check, hints, asserting=asserting)
+    conclude(results, ("pipeline", observed))

@@ -1,11 +1,11 @@
-"""Assertions about how many samples and batches come."""
+"""Assertions about how many samples and batches come, and where they are."""
 
 from __future__ import annotations
 
 from typing import Any, Unpack
 
 from pipeline_checks.api.reading import Reading, ReadingOptions, require, source_of
-from pipeline_checks.checks import length, sampled
+from pipeline_checks.checks import length, placement, sampled
 from pipeline_checks.checks.observed import Hints, Observed, Results
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import public
@@ -131,4 +131,31 @@ def assert_batch_size(
         yield from length.batch_size(observed.whole, n, allow_partial_last)
         yield from sampled.unless_rows_are_kept(observed, "bad-shape")
 
+    require(pipeline, plan, check)
+
+
+@public
+def assert_on_device(
+    pipeline: Any,
+    device: Any,
+    **options: Unpack[ReadingOptions],
+) -> None:
+    """Assert that every array of every batch is on a device. Reads 1 epoch by default.
+
+    Args:
+        device: A name such as "cpu", "gpu", "gpu:1", "/CPU:1" or "cuda:0", or a list with one for
+            each replica.
+
+    Raises:
+        PipelineAssertionError: With `wrong-device`, and where each leaf is.
+
+    >>> pc.assert_on_device([np.arange(4)], "cpu")
+    >>> pc.assert_on_device([np.arange(4)], "gpu")
+    Traceback (most recent call last):
+    pipeline_checks.PipelineAssertionError: wrong-device: not everything is on gpu...
+    """
+    reading = Reading.of(options)
+    wanted, replicas = placement.parse_devices(device), isinstance(device, list | tuple)
+    plan = reading.plan(pipeline, 1, detail="count")
+    check = sampled.of_values(lambda observed: placement.placement(observed, wanted, replicas))
     require(pipeline, plan, check)

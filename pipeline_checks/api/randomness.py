@@ -7,23 +7,13 @@ from typing import Any, Unpack
 from pipeline_checks.api.reading import (
     Reading,
     ReadingOptions,
-    conclude,
-    examine,
+    comparing_epochs,
     require,
     source_of,
 )
-from pipeline_checks.checks import augmentation, sampled
+from pipeline_checks.checks import sampled
 from pipeline_checks.checks.observed import Hints, Observed, Results, Role
 from pipeline_checks.core.findings import Finding, public
-from pipeline_checks.recording.plan import Plan
-from pipeline_checks.recording.recording import Recording
-
-
-def _comparing_epochs(reading: Reading, pipeline: Any, **more: Any) -> Plan:
-    plan = reading.plan(pipeline, 3, needs_several=True, **more)
-    if plan.epochs < 2:
-        raise ValueError("This check compares epochs, and has only one; pass epochs=2 or more.")
-    return plan
 
 
 @public
@@ -44,7 +34,7 @@ def assert_shuffle_differs_per_epoch(
     pipeline_checks.PipelineAssertionError: frozen-shuffle: epochs 1, 2 and 3 deliver all 100...
     """
     reading = Reading.of(options)
-    plan = _comparing_epochs(reading, pipeline, detail="identity", needs_content=False)
+    plan = comparing_epochs(reading, pipeline, detail="identity", needs_content=False)
     require(pipeline, plan, sampled.changing_order)
 
 
@@ -102,32 +92,5 @@ def assert_stable(
     pipeline_checks.PipelineAssertionError: unstable-eval: passes 1 and 2 differ from step 1 on...
     """
     reading = Reading.of(options)
-    plan = _comparing_epochs(reading, pipeline, evaluating=True)
+    plan = comparing_epochs(reading, pipeline, evaluating=True)
     require(pipeline, plan, sampled.stable_order, role=Role.EVAL)
-
-
-@public
-def assert_augmentation_varies(
-    pipeline: Any,
-    **options: Unpack[ReadingOptions],
-) -> None:
-    """Assert that random draws differ by epoch, by sample and by worker. Reads 3 epochs.
-
-    Raises:
-        PipelineAssertionError: With `frozen-augmentation`.
-
-    >>> x = np.random.default_rng(0).normal(size=(400, 8))
-    >>> def noisy(seed):
-    ...     return np.split(x + np.random.default_rng(seed).normal(0, 0.1, x.shape), 10)
-    >>> pc.assert_augmentation_varies(lambda epoch: noisy(seed=epoch))
-    >>> pc.assert_augmentation_varies(lambda epoch: noisy(seed=1))
-    Traceback (most recent call last):
-    pipeline_checks.PipelineAssertionError: frozen-augmentation: each of the 400 samples is...
-    """
-    reading = Reading.of(options)
-    plan, hints = _comparing_epochs(reading, pipeline), Hints(augmented=True)
-    # A recording cannot be read further, so what needs many more epochs is not asked of it.
-    asserting = not isinstance(pipeline, Recording)
-    check = sampled.of_values(augmentation.augmentation)
-    observed, results = examine(pipeline, plan, check, hints, asserting=asserting)
-    conclude(results, ("pipeline", observed))

@@ -13,7 +13,14 @@ import numpy as np
 
 from pipeline_checks.api.sampling import read_in_time
 from pipeline_checks.checks import length, sampled
-from pipeline_checks.checks.observed import MORE_TIME, Hints, MoreEpochs, Observed, Result, Role
+from pipeline_checks.checks.observed import (
+    MORE_TIME,
+    Hints,
+    MoreEpochs,
+    Observed,
+    Result,
+    Role,
+)
 from pipeline_checks.core import scope
 from pipeline_checks.core.display import count
 from pipeline_checks.core.findings import Finding, PipelineAssertionError, Unchecked, public
@@ -254,3 +261,10 @@ def record(
     if not (fault and fault.code == "runs-out" and observed.recording.steps_per_epoch):
         conclude(results)
     return observed.recording
+
+
+def comparing_epochs(reading: Reading, pipeline: Any, **more: Any) -> Plan:
+    plan = reading.plan(pipeline, 3, needs_several=True, **more)
+    if plan.epochs < 2:
+        raise ValueError("This check compares epochs, and has only one; pass epochs=2 or more.")
+    return plan

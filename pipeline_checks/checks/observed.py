@@ -8,7 +8,7 @@ import enum
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,13 +19,15 @@ from pipeline_checks.checks.tally import among
 from pipeline_checks.core.display import count, listing
 from pipeline_checks.core.findings import Finding, Unchecked, finding_of
 from pipeline_checks.loaders.adapter import Structure, Suspect
-from pipeline_checks.loaders.models import ModelFacts
 from pipeline_checks.loaders.origin import Origin
 from pipeline_checks.loaders.probe import Leaves, Stage
 from pipeline_checks.recording.epochs import Leaf
 from pipeline_checks.recording.layout import Path, looks_like_label
 from pipeline_checks.recording.recording import Recording
 from pipeline_checks.recording.source import Source
+
+if TYPE_CHECKING:
+    from pipeline_checks.loaders.models import ModelFacts
 
 Result = Finding | Unchecked
 Results = Iterator[Result]
