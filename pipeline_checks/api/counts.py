@@ -49,7 +49,7 @@ def assert_epoch_coverage(
         raise unknown
 
     def check(observed: Observed) -> Results:
-        if observed.whole.size is None:
+        if observed.all_ids.size is None:
             raise unknown
         return sampled.epoch_coverage(observed, allow_dropped)
 
@@ -98,7 +98,7 @@ def assert_batch_count(
     """
     reading = Reading.of(options)
     plan = reading.plan(pipeline, 1, detail="count", batches=arguments.whole("n", n))
-    require(pipeline, plan, lambda observed: length.batch_count(observed.whole, n))
+    require(pipeline, plan, lambda observed: length.batch_count(observed.all_ids, n))
 
 
 @public
@@ -128,7 +128,7 @@ def assert_batch_size(
     plan = reading.plan(pipeline, 1, detail="count")
 
     def check(observed: Observed) -> Results:
-        yield from length.batch_size(observed.whole, n, allow_partial_last)
+        yield from length.batch_size(observed.all_ids, n, allow_partial_last)
         yield from sampled.unless_rows_are_kept(observed, "bad-shape")
 
     require(pipeline, plan, check)

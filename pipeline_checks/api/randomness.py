@@ -62,7 +62,7 @@ def assert_well_shuffled(
     reading = Reading.of(options)
 
     def check(observed: Observed) -> Results:
-        whole = observed.whole
+        whole = observed.all_ids
         frozen = list(sampled.changing_order(observed)) if len(whole.passes) > 1 else []
         if whole.in_stored_order(whole.passes[0]):  # one good order, kept, is well mixed
             frozen = [r for r in frozen if not isinstance(r, Finding) or r.code == "unshuffled"]

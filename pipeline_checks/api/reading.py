@@ -138,7 +138,7 @@ def located(results: Iterable[Result], *pipelines: Observed) -> list[Result]:
 
 
 def _checked(observed: Observed, check: Check) -> Iterator[Result]:
-    recording, is_whole = observed.recording, observed.whole is observed
+    recording, is_whole = observed.recording, observed.all_ids is observed
     if recording.fault:
         yield from sampled.in_the_sample(observed, length.reading(observed))
         return

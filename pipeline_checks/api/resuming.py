@@ -167,9 +167,9 @@ def _difference(
         return f"ends before {due.place}", True
     if got.leaves == due.leaves:
         return f"gives the batch of {due.place} at {got.place}", True
-    if twins := [step.place for step in unbroken if step.leaves == got.leaves]:
-        twin = min(twins, key=lambda place: abs(place.epoch - due.place.epoch))
-        return f"gives the batch of {twin} in place of {due.place}", True
+    if places := [step.place for step in unbroken if step.leaves == got.leaves]:
+        nearest = min(places, key=lambda place: abs(place.epoch - due.place.epoch))
+        return f"gives the batch of {nearest} in place of {due.place}", True
     paths = [p for p in {**due.leaves, **got.leaves} if due.leaves.get(p) != got.leaves.get(p)]
     names = listing(name_of(path, root) for path in paths)
     return f"differs from the unbroken run at {due.place}, in {names}", len(paths) >= len(
@@ -244,7 +244,7 @@ def assert_resumable(
     if steps_per_epoch is None:
         plan = dataclasses.replace(plan, steps_per_epoch=_steps_in_a_pass(first.structure))
     counted = read_whole(
-        first, dataclasses.replace(plan, detail="count", twin=False, may_sample=False)
+        first, dataclasses.replace(plan, detail="count", traced=False, may_sample=False)
     )
     length = counted.recording.epochs[0].steps
     half = math.ceil(length / 2)

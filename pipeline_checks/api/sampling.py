@@ -103,7 +103,7 @@ def _ids(pipeline: Any, plan: Plan) -> Recording | None:
     changes: dict[str, Any] = {"detail": detail, "key": None, "visit": None, "probes": False}
     ids = read(pipeline, dataclasses.replace(plan, ids_alone=True, **changes))
     if ids.fault:
-        # An error may be that of the twin. One of the pipeline's own shows in a plain reading.
+        # An error may be that of the copy. One of the pipeline's own shows in a plain reading.
         return None if ids.fault.code in ("pipeline-error", "stalls") else ids
     if not ids.traced or (ids.cut and len(ids.epochs) == 1):
         return None

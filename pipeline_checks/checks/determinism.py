@@ -117,7 +117,7 @@ def _is_mask(epoch: Epoch, leaf: Leaf) -> bool:
 def _same_ids_and_samples(runs: Sequence[Observed]) -> Results:
     """Each build reads as large a sample as its time allows, so only equal ones are compared."""
     a, b = (run.recording for run in runs)
-    if a.shortcut and b.shortcut and (found := list(same_runs([run.whole for run in runs]))):
+    if a.shortcut and b.shortcut and (found := list(same_runs([run.all_ids for run in runs]))):
         yield from found
     elif a.shortcut and b.shortcut and a.epochs[0].samples == b.epochs[0].samples:
         plain = (dataclasses.replace(run.recording, shortcut=None) for run in runs)

@@ -113,7 +113,7 @@ class Observed:
         return self.recording.fault is None and self.recording.epochs[0].samples > 0
 
     @functools.cached_property
-    def whole(self) -> Observed:
+    def all_ids(self) -> Observed:
         """All the samples: as ids alone if the values of only some were read."""
         if (shortcut := self.recording.shortcut) is None:
             return self

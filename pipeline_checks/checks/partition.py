@@ -35,7 +35,7 @@ def partition(
 ) -> Results:
     if any(shard.recording.shortcut for shard in shards):
         yield from sampled.unless_rows_are_kept(shards[0], "missing-samples")
-        shards = [_ids_alone(shard.whole) for shard in shards]
+        shards = [_ids_alone(shard.all_ids) for shard in shards]
         if not _number_rows_alike(shards):
             yield from _same_length(shards)
             reason = "each rank numbers its own samples, and not all of them could be loaded."

@@ -26,7 +26,7 @@ class Needs:
     """Gives the leaves that the check is about. With none, it does not apply."""
 
     def data(self, observed: Observed) -> Observed:
-        return observed if self.values else observed.whole
+        return observed if self.values else observed.all_ids
 
     def lacking(self, observed: Observed) -> tuple[str, str] | None:
         """What is missing, and the argument that would supply it."""

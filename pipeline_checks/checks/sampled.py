@@ -42,7 +42,7 @@ def unless_rows_are_kept(observed: Observed, code: str) -> Results:
 
 def unless_all_epochs_were_read(observed: Observed) -> Results:
     """Without `steps_per_epoch` each epoch starts afresh, so two show that the data lasts."""
-    shortcut, recording = observed.recording.shortcut, observed.whole.recording
+    shortcut, recording = observed.recording.shortcut, observed.all_ids.recording
     epochs = len(recording.epochs)
     if shortcut and recording.steps_per_epoch and epochs < shortcut.epochs:
         yield Unchecked("runs-out", f"time ran out after {epochs} epochs.", MORE_TIME)
@@ -51,7 +51,7 @@ def unless_all_epochs_were_read(observed: Observed) -> Results:
 
 
 def epoch_coverage(observed: Observed, allow_dropped: int = 0) -> Results:
-    whole = observed.whole
+    whole = observed.all_ids
     for result in coverage.coverage(whole, allow_dropped):
         yield result if whole is observed else _unless_drawn_by_design(whole, result)
     if whole is observed:
@@ -75,11 +75,13 @@ def _unless_drawn_by_design(whole: Observed, result: Result) -> Result:
 
 
 def changing_order(observed: Observed) -> Results:
-    return order.changing_order(observed.whole)
+    return order.changing_order(observed.all_ids)
 
 
 def stable_order(observed: Observed) -> Results:
-    of_all = [] if observed.whole is observed else list(determinism.stable_order(observed.whole))
+    of_all = (
+        [] if observed.all_ids is observed else list(determinism.stable_order(observed.all_ids))
+    )
     if of_all or not observed.readable:
         yield from of_all
     else:
@@ -92,7 +94,7 @@ def good_mixing(observed: Observed) -> Results:
         yield from mixing.mixing(observed)
         return
     found = [
-        r for r in mixing.mixing(observed.whole) if isinstance(r, Finding) or observed.asserting
+        r for r in mixing.mixing(observed.all_ids) if isinstance(r, Finding) or observed.asserting
     ]
     if not observed.structure.once and not observed.asserting:  # it may group samples by length
         found = [dataclasses.replace(r, is_warning=True) for r in found if isinstance(r, Finding)]
@@ -104,7 +106,7 @@ def good_mixing(observed: Observed) -> Results:
 
 def _labels_cluster(observed: Observed) -> Results:
     """Whether sampled neighbours in the real first epoch have one label too often."""
-    each, real = observed.passes[0], observed.whole.passes[0]
+    each, real = observed.passes[0], observed.all_ids.passes[0]
     positions, in_sample = matched(real.ids, each.column(traced_ids))
     # Separate pairs, from different batches: a sampler may fill a batch from a few classes.
     first = np.arange(0, len(positions) - 1, 2)

@@ -39,7 +39,7 @@ _SPAWNS = (
 
 
 class Supervisor(Watcher):
-    serves_twins = True
+    serves_copies = True
 
     def __init__(self, parent: Parent, ignore: Collection[str], seconds: float) -> None:
         super().__init__()

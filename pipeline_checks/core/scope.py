@@ -1,4 +1,4 @@
-"""What lasts for one call of a public function: twins of pipelines, and state to put back.
+"""What lasts for one call of a public function: traced copies of pipelines, and state to put back.
 
 State is put back when the whole call ends, and not after each pipeline. Two builds that draw from
 one unseeded generator must differ in a check, as they would in two runs.
@@ -17,12 +17,12 @@ from typing import Any
 @dataclass
 class Scope:
     cleanup: contextlib.ExitStack
-    twins: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    """The twin of each stage, so that pipelines that share a stage also share its twin."""
-    twins_of_ids: weakref.WeakKeyDictionary[Any, Any] = field(
+    copies: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    """The copy of each stage, so that pipelines that share a stage also share its copy."""
+    copies_of_ids: weakref.WeakKeyDictionary[Any, Any] = field(
         default_factory=weakref.WeakKeyDictionary
     )
-    """The same for the twins that carry nothing but ids."""
+    """The same for the traced copies that carry nothing but ids."""
     cache_files: dict[str, str] = field(default_factory=dict)
     """The temporary file that stands in for each of the user's cache files."""
     saved: dict[int, Any] = field(default_factory=dict)

@@ -151,7 +151,7 @@ class Adapter:
     """The state from `save` is meant to fix the order of the iterators that follow, too."""
     gives_only_ids = False
     """Its batches cost so little that they are best recorded many at a time."""
-    _twin: Any = None
+    _traced_copy: Any = None
     origin: Origin | None = None
     """The stored rows that the ids from `unpack` refer to."""
     tracing_note = ""
@@ -161,23 +161,23 @@ class Adapter:
         self.pipeline = pipeline
         self._other_processes = set(multiprocessing.active_children())
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
-        """From now on read a twin that carries ids, and leave the user's pipeline as it is.
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
+        """From now on read a traced copy that carries ids, and leave the user's pipeline as it is.
 
         `with_contents` asks for `Trace.stored` also where the rows are known.
         """
 
     def read_plainly(self, error: Exception) -> None:
         """Give up the traced copy, since a private part of the framework has moved."""
-        self.origin = self._twin = None
+        self.origin = self._traced_copy = None
         self.tracing_note = f"the pipeline could not be copied ({type(error).__name__}: {error})"
 
     def left_out(self, scope: Scope) -> LeftOut | None:
-        """After `use_twin`: what `use_ids_alone` would save. None if it would save nothing."""
+        """After `use_traced_copy`: what `use_ids_alone` would save. None if it would save nothing."""
         return None
 
     def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:
-        """As `use_twin`, but each batch is only the array of its samples' ids."""
+        """As `use_traced_copy`, but each batch is only the array of its samples' ids."""
         raise NotImplementedError
 
     def use_stored_rows(self, scope: Scope) -> Callable[[np.ndarray], Any] | None:
@@ -185,7 +185,7 @@ class Adapter:
         return None
 
     def use_selection(self, scope: Scope, selection: Selection) -> None:
-        """As `use_twin`, but a pass has only these samples."""
+        """As `use_traced_copy`, but a pass has only these samples."""
         raise NotImplementedError
 
     def batches_at_once(self) -> int:
@@ -200,8 +200,8 @@ class Adapter:
         """Whether `other` is a pipeline that the same loop could read in place of this one."""
         return False
 
-    def twin_is_harmless(self) -> bool:
-        """Whether reading a twin runs none of the user's Python code, and advances nothing."""
+    def copy_is_harmless(self) -> bool:
+        """Whether reading a copy runs none of the user's Python code, and advances nothing."""
         return False
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:

@@ -127,10 +127,10 @@ class ArraysAdapter(Adapter):
             ArraysAdapter(self.pipeline, self._batch_size, False, self.rows[cut:]),
         )
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         self.origin = Origin([self._store], np.arange(self.rows.start, self.rows.stop))
 
-    def twin_is_harmless(self) -> bool:
+    def copy_is_harmless(self) -> bool:
         return True
 
     def open(self) -> Iterator[Any]:

@@ -64,10 +64,10 @@ def _indices_of(dataset: Any, sources: list[Any]) -> Any:
         return parent.to_iter_dataset(ReadOptions(num_threads=0, prefetch_buffer_size=0))
     if kind == "batch":
         return parent.batch(dataset._batch_size, drop_remainder=dataset._drop_remainder)
-    twin = copy.copy(dataset)
-    vars(twin).pop("_stats", None)
-    twin._parents = (parent,)
-    return twin
+    traced = copy.copy(dataset)
+    vars(traced).pop("_stats", None)
+    traced._parents = (parent,)
+    return traced
 
 
 class _GrainAdapter(Adapter):
@@ -88,19 +88,19 @@ class _GrainAdapter(Adapter):
 
 
 class DatasetAdapter(_GrainAdapter):
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         sources: list[Any] = []
         try:
-            self._twin = _indices_of(self.pipeline, sources)
+            self._traced_copy = _indices_of(self.pipeline, sources)
         except NotImplementedError as error:
             self.tracing_note = str(error)
         else:
             self.origin = stores.origin_of(sources[0])
 
     def _index_batches(self) -> Iterator[Any]:
-        if hasattr(self._twin, "__getitem__"):  # by index, it needs no threads
-            return map(self._twin.__getitem__, range(len(self._twin)))
-        return iter(self._twin)
+        if hasattr(self._traced_copy, "__getitem__"):  # by index, it needs no threads
+            return map(self._traced_copy.__getitem__, range(len(self._traced_copy)))
+        return iter(self._traced_copy)
 
     def length(self) -> int | None:
         length = super().length()
@@ -144,7 +144,7 @@ class DatasetAdapter(_GrainAdapter):
 
 
 class DataLoaderAdapter(_GrainAdapter):
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         operations = self.pipeline._operations
         batches = [each for each in operations if hasattr(each, "batch_size")]
         maps = [each for each in operations if hasattr(each, "map") or hasattr(each, "random_map")]

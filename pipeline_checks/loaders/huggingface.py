@@ -57,23 +57,23 @@ def _carrying(stage: Any) -> Any:
     maps = _maps_rows(stage)
     if not maps and (not type(stage).__name__.startswith(_PASS_ROWS_ON) or stage.features):
         return None
-    inner, twin = _carrying(stage.ex_iterable), copy.copy(stage)
+    inner, traced = _carrying(stage.ex_iterable), copy.copy(stage)
     if inner is not None:
-        twin.ex_iterable = inner
+        traced.ex_iterable = inner
     if maps:
-        twin.function = _Carrying(stage.function)
-    return twin if maps or inner is not None else None
+        traced.function = _Carrying(stage.function)
+    return traced if maps or inner is not None else None
 
 
 def with_fingerprints(stream: Any) -> Any:
-    """A twin of a stream whose rows say what they were before its last maps, if there can be."""
+    """A copy of a stream whose rows say what they were before its last maps, if there can be."""
     if not isinstance(stream, datasets.IterableDataset) or stream.features is not None:
         return None
     if (stages := _carrying(stream._ex_iterable)) is None:
         return None
-    twin = object.__new__(type(stream))  # copy.copy would stop it following set_epoch()
-    vars(twin).update(vars(stream), _ex_iterable=stages)
-    return twin
+    traced = object.__new__(type(stream))  # copy.copy would stop it following set_epoch()
+    vars(traced).update(vars(stream), _ex_iterable=stages)
+    return traced
 
 
 def take_fingerprint(row: dict[str, Any]) -> int:
@@ -142,10 +142,10 @@ class HuggingFaceAdapter(Adapter):
         self._data = batching.pop("self") if batching else pipeline
         self.loop = "stream" if batching else "restart"
         self._traced = False
-        self._twin: Any = None
+        self._traced_copy: Any = None
         self._taken = 0
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         self._traced = True
         if isinstance(self._data, datasets.Dataset):
             self.origin = stores.origin_of(self._data)
@@ -155,15 +155,17 @@ class HuggingFaceAdapter(Adapter):
     def open(self) -> Iterator[Any]:
         self._taken = 0
         with contextlib.suppress(AttributeError):  # its private parts have moved
-            self._twin = (
+            self._traced_copy = (
                 with_fingerprints(self._data) if self._traced and not self.tracing_note else None
             )
-        if self._twin is None:
+        if self._traced_copy is None:
             return iter(self.pipeline)
-        return self._twin.iter(**self._batching) if self._batching else iter(self._twin)
+        return (
+            self._traced_copy.iter(**self._batching) if self._batching else iter(self._traced_copy)
+        )
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
-        if self._twin is not None:
+        if self._traced_copy is not None:
             stored = np.array(item.pop(_FINGERPRINT), ndmin=1).astype(np.uint64)
             return item, Trace(stored=stored)
         if self.origin is None:

@@ -80,7 +80,7 @@ class PyDatasetAdapter(Adapter):
         self._is_flow = hasattr(pipeline, "image_data_generator")
         self._taken = 0
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         flow = self.pipeline
         usual = type(flow).__getitem__.__module__.startswith(("keras.", "tf_keras."))
         if not (self._is_flow and usual):

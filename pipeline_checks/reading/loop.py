@@ -62,7 +62,7 @@ class EpochLoop:
         given = self._supply.factory or getattr(self._supply.adapter, "pipeline", None)
         # An iterator is used up by any reading, and must go on from where it is left.
         if (
-            self._plan.twin
+            self._plan.traced
             and self._scope.restores_global_generators
             and not isinstance(given, Iterator)
         ):
@@ -106,13 +106,13 @@ class EpochLoop:
         self._recorder.structure = adapter.structure
         if adapter is not self._prepared:
             first, self._prepared = self._prepared is None, adapter
-            self._use_twin(adapter)
+            self._use_traced_copy(adapter)
             if first:
                 self._start_training(adapter)
         return adapter
 
-    def _use_twin(self, adapter: Adapter) -> None:
-        if not self._plan.twin:
+    def _use_traced_copy(self, adapter: Adapter) -> None:
+        if not self._plan.traced:
             return
         plan = self._plan
         try:
@@ -124,7 +124,7 @@ class EpochLoop:
                 if plan.may_use_stored_rows and not self._supply.factory:
                     self._batch_of = adapter.use_stored_rows(self._scope)
                 if self._batch_of is None:
-                    adapter.use_twin(self._scope, plan.keeps_values)
+                    adapter.use_traced_copy(self._scope, plan.keeps_values)
         except Exception as error:  # a framework's private parts have moved; read the original
             if plan.ids_alone or plan.selection:
                 raise StopReading(None) from None

@@ -37,8 +37,8 @@ class Plan:
     """Stop after the first batch that comes later than this. A long wait is not interrupted."""
     steps_per_execution: int = 1
     """Keras fetches this many batches at a time, also past `steps_per_epoch`."""
-    twin: bool = True
-    """Read a twin that carries ids, where there can be one. Timing reads the pipeline itself."""
+    traced: bool = True
+    """Read a copy that carries ids, where there can be one. Timing reads the pipeline itself."""
     budget: Budget | None = None
     """`seconds` is then this pipeline's share of it."""
     may_sample: bool = True

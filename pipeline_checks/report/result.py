@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def _how_much(name: str, observed: Observed) -> str:
     """`Training data: train.py:24, 50,000 samples, 3 epochs seen.`"""
-    recording = observed.whole.recording
+    recording = observed.all_ids.recording
     title = {"pipeline": "Training data" if observed.training else "Evaluation data"}.get(
         name, name
     )

@@ -25,7 +25,7 @@ def sketch(observed: Observed) -> dict[str, Any] | None:
     # An assertion that only counts keeps no fingerprints.
     if not epochs or not (len(epochs[0].ids) or observed.recording.traced) or not observed.passes:
         return None
-    order = _order(observed.whole)
+    order = _order(observed.all_ids)
     labels = None if observed.recording.shortcut else _labels(observed)
     return {"order": order, "labels": labels} if order or labels else None
 

@@ -64,7 +64,9 @@ def assert_memory_bounded(
     if max_bytes is not None:
         arguments.positive("max_bytes", max_bytes)
     epochs = arguments.whole("epochs", epochs, least=3)
-    plan = Plan(epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count", twin=False)
+    plan = Plan(
+        epochs, steps_per_epoch, batched=False, timeout=timeout, detail="count", traced=False
+    )
     plan, levels, grows = dataclasses.replace(plan, seconds=max_seconds), list[int](), False
     with (
         _Meter(max_bytes or math.inf) as meter,

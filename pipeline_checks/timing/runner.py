@@ -181,7 +181,7 @@ class Runner:
 
     def read(self) -> Epoch:
         """One pass with no clock, which is safe against any hang."""
-        options = {"steps_per_epoch": self._steps, "twin": False, **self._reading}
+        options = {"steps_per_epoch": self._steps, "traced": False, **self._reading}
         recording = self._record(options)
         fault = recording.fault
         if fault and fault.code == "never-ends":
@@ -224,7 +224,7 @@ class Runner:
     def observe(self) -> Observed:
         """One pass with its values, to find out how it differs from another pipeline's."""
         options = {**self._reading, "detail": "values", "steps_per_epoch": self._steps}
-        return Observed(read(self._pipeline, keeping_all(Plan(twin=False, **options))))
+        return Observed(read(self._pipeline, keeping_all(Plan(traced=False, **options))))
 
     def _guarded(self, run: Callable[[Guard], Pass], seconds: float, least: float) -> Pass:
         try:

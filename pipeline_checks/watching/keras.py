@@ -1,6 +1,6 @@
 """Watches Keras' `fit`, which reads its data inside a compiled function.
 
-Arrays, and tf.data pipelines that a twin can read without any effect, are audited when `fit` has
+Arrays, and tf.data pipelines that a copy can read without any effect, are audited when `fit` has
 returned. Anything else runs Python code anyway, and is recorded as `fit` reads it.
 """
 
@@ -81,7 +81,7 @@ class _Fits:
         """Arranges for each side to be recorded if need be, and changes `given` for that."""
         for field, argument, role in _SIDES:
             pipeline = getattr(seen, field)
-            if pipeline is None or (adapter := adapter_for(pipeline)).twin_is_harmless():
+            if pipeline is None or (adapter := adapter_for(pipeline)).copy_is_harmless():
                 continue
             source = self._watcher.declare(pipeline, role, seen.model)
             seen = dataclasses.replace(seen, **{field: source})  # type: ignore[arg-type]

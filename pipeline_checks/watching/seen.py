@@ -97,7 +97,7 @@ def of_loops(watcher: Watcher) -> Iterator[Seen]:
         text = f"{source.name or 'a loader'} for training"
         others = _evaluated_after(watcher, list(trained), source)
         for other in others:
-            validation = other.pipeline if watcher.serves_twins else _evaluation(other)
+            validation = other.pipeline if watcher.serves_copies else _evaluation(other)
             yield Seen(
                 dataclasses.replace(training, validation=validation),
                 f"{text} and {other.name or 'another loader'} for evaluation",

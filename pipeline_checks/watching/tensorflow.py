@@ -25,7 +25,7 @@ class _Iteration:
     dataset: Any
     has_begun: bool = False
     current: Pass | None = None
-    twin: Any = None
+    traced: Any = None
     """The iterator that is read in place of the user's, where that is allowed."""
 
 
@@ -78,14 +78,14 @@ class _Datasets:
     def _begin(self, iteration: _Iteration) -> None:
         adapter = adapter_for(iteration.dataset)
         adapter.tracing_note = "watching cannot add ids to a dataset; pc.audit can"
-        if self._watcher.serves_twins:
+        if self._watcher.serves_copies:
             with contextlib.suppress(Exception):  # then the loop reads its own
-                adapter.use_twin(self._scope, with_contents=True)
+                adapter.use_traced_copy(self._scope, with_contents=True)
         else:
             self._optimizers.find_earlier_ones()
         iteration.current = self._watcher.begin(adapter)
-        if iteration.current and self._watcher.serves_twins:
-            iteration.twin = adapter.open()
+        if iteration.current and self._watcher.serves_copies:
+            iteration.traced = adapter.open()
 
     def next(self, original: Original, iterator: Any) -> Any:
         watcher, tf = self._watcher, sys.modules["tensorflow"]
@@ -99,7 +99,7 @@ class _Datasets:
         if watcher.should_end(current):
             raise tf.errors.OutOfRangeError(None, None, "End of sequence")
         try:
-            item = original(iterator if iteration.twin is None else iteration.twin)
+            item = original(iterator if iteration.traced is None else iteration.traced)
         except tf.errors.OutOfRangeError:
             watcher.end(current)
             raise

@@ -74,7 +74,7 @@ class _Loaders:
 
 
 def _traced(loader: Any) -> Any:
-    from pipeline_checks.loaders.torch.twin import why_untraceable
+    from pipeline_checks.loaders.torch.tracing import why_untraceable
 
     adapter = adapter_for(loader)
     adapter.tracing_note = why_untraceable(loader)

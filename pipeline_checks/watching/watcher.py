@@ -43,8 +43,8 @@ class Source:
 class Watcher:
     """It only listens. The command's subclass also steers the loop, through the last methods."""
 
-    serves_twins = False
-    """Whether the loop may be given a twin's batches in place of those of its own pipeline."""
+    serves_copies = False
+    """Whether the loop may be given a copy's batches in place of those of its own pipeline."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""Samples are followed through tf.data, by a twin that leaves the user's pipeline as it was."""
+"""Samples are followed through tf.data, by a copy that leaves the user's pipeline as it was."""
 
 import shutil
 
@@ -147,14 +147,14 @@ def test_no_cache_is_filled(tmp_path, on_disk):
     assert len(calls) == 2 * 96
 
 
-def test_the_twin_keeps_a_draw_made_while_tracing():
+def test_the_copy_keeps_a_draw_made_while_tracing():
     traced_once = slices(X).shuffle(96).map(lambda x: x + np.random.normal(size=6)).batch(8)
     recorded = pc.record(traced_once, epochs=1).epochs[0]
     assert set(recorded.ids) == set(pc.record(list(traced_once), epochs=1).epochs[0].ids)
     assert codes(traced_once) == ["frozen-augmentation"]
 
 
-def test_the_twin_repeats_the_draws_of_a_seeded_op():
+def test_the_copy_repeats_the_draws_of_a_seeded_op():
     seeded = slices(X).map(lambda x: x + tf.random.normal([6], seed=1)).batch(8)
     first, second = pc.record(seeded, epochs=2).epochs
     assert np.array_equal(first.ids, second.ids)

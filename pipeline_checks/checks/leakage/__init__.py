@@ -35,7 +35,7 @@ def _best(matches: list[Match]) -> Match | None:
 
 
 def _observe(a: Observed, b: Observed, names: tuple[str, str]) -> Result | None:
-    if not (a.whole.readable and b.whole.readable):
+    if not (a.all_ids.readable and b.all_ids.readable):
         needs = MORE_TIME if a.recording.cut or b.recording.cut else ""
         return Unchecked(_CODE, "one of the two was not read.", needs)
     if a.recording.shortcut or b.recording.shortcut:
@@ -57,11 +57,11 @@ def _observe_ids(a: Observed, b: Observed, names: tuple[str, str]) -> Result | N
     """Of one split or both, only some samples have been loaded."""
     matches = list(references.matches_of(a, b))
     if best := _best(matches):
-        return message.finding(a.whole, b.whole, names, best)
+        return message.finding(a.all_ids, b.all_ids, names, best)
     if a.readable and b.readable and (best := _best(list(matches_of(a, b)))):
         found = message.finding(a, b, names, best)
         return next(sampled.in_the_sample(a if a.recording.shortcut else b, [found]))
-    is_whole = all(len(x.whole.recording.epochs) > x.whole.recording.cut for x in (a, b))
+    is_whole = all(len(x.all_ids.recording.epochs) > x.all_ids.recording.cut for x in (a, b))
     if is_whole and any(match.is_decisive for match in matches):
         return None
     reason = "nothing but their values tells the samples apart, and those loaded share nothing."

@@ -31,8 +31,8 @@ _FEW_SHARED = 0.01  # splits that each number their own samples have far more nu
 
 
 def matches_of(a: Observed, b: Observed) -> Iterator[Match]:
-    """The matches are between `a.whole` and `b.whole`."""
-    ours, theirs = _without_repeated_epochs(a.whole), _without_repeated_epochs(b.whole)
+    """The matches are between `a.all_ids` and `b.all_ids`."""
+    ours, theirs = _without_repeated_epochs(a.all_ids), _without_repeated_epochs(b.all_ids)
     if ours.origin is None or theirs.origin is None:
         return
     rows = by_rows(ours, theirs)

@@ -39,8 +39,8 @@ from pipeline_checks.loaders.tensorflow.shortcuts import (
     batches_from_store,
 )
 from pipeline_checks.loaders.tensorflow.stages import Chain
-from pipeline_checks.loaders.tensorflow.tags import Twin
-from pipeline_checks.loaders.tensorflow.twin import Builder
+from pipeline_checks.loaders.tensorflow.tags import TracedCopy
+from pipeline_checks.loaders.tensorflow.tracing import Builder
 
 _FEWEST_TO_BUNDLE = 300  # batches; reading fewer one by one is quicker than tracing the bundler
 
@@ -109,7 +109,7 @@ class DatasetAdapter(Adapter):
     native = True
     # A shuffle that is restored near its end makes the dataset's next iterator skip one order.
     saves_later_passes = False
-    _twin: Twin | None = None
+    _traced_copy: TracedCopy | None = None
 
     @functools.cached_property
     def _chain(self) -> Chain:
@@ -121,14 +121,14 @@ class DatasetAdapter(Adapter):
 
     @property
     def _dataset(self) -> Any:
-        return self.pipeline if self._twin is None else self._twin.dataset
+        return self.pipeline if self._traced_copy is None else self._traced_copy.dataset
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         self._use(Builder(self._chain, scope, with_contents))
 
     def _use(self, builder: Builder) -> None:
-        self._twin = builder.twin_of(self.pipeline)
-        self.origin, self.tracing_note = self._twin.origin, self._twin.note
+        self._traced_copy = builder.copy_of(self.pipeline)
+        self.origin, self.tracing_note = self._traced_copy.origin, self._traced_copy.note
 
     def left_out(self, scope: Scope) -> LeftOut | None:
         if self.origin is None:
@@ -143,9 +143,9 @@ class DatasetAdapter(Adapter):
     def use_stored_rows(self, scope: Scope) -> Callable[[np.ndarray], Any] | None:
         if not self.structure.unchanged:
             return None
-        ids = IdsBuilder(self._chain, scope, False, shared=True).twin_of(self.pipeline)
+        ids = IdsBuilder(self._chain, scope, False, shared=True).copy_of(self.pipeline)
         if batch_of := batches_from_store(ids, self._chain, self.pipeline.element_spec):
-            self._twin, self.origin = ids, ids.origin
+            self._traced_copy, self.origin = ids, ids.origin
         return batch_of
 
     def use_selection(self, scope: Scope, selection: Selection) -> None:
@@ -164,7 +164,7 @@ class DatasetAdapter(Adapter):
 
         return isinstance(other, tf.data.Dataset) and forms(other) == forms(self.pipeline)
 
-    def twin_is_harmless(self) -> bool:
+    def copy_is_harmless(self) -> bool:
         nodes = list(stages.upstream(self._chain.nodes[-1]))
         runs_python = any(functions.calls_python(node.function) for node in nodes)
         keeps_state = any(
@@ -175,16 +175,16 @@ class DatasetAdapter(Adapter):
         if runs_python or keeps_state:
             return False
         with contextlib.ExitStack() as cleanup:
-            return not Builder(self._chain, Scope(cleanup), False).twin_of(self.pipeline).note
+            return not Builder(self._chain, Scope(cleanup), False).copy_of(self.pipeline).note
 
     def open(self) -> Iterator[Any]:
         return iter(self._dataset)
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
-        return (item, None) if self._twin is None else self._twin.unpack(item)
+        return (item, None) if self._traced_copy is None else self._traced_copy.unpack(item)
 
     def probe(self) -> Probe:
-        return Probe() if self._twin is None else DatasetProbe(self._chain)
+        return Probe() if self._traced_copy is None else DatasetProbe(self._chain)
 
     def error_text(self, error: BaseException) -> str:
         return without_boilerplate(str(error))
@@ -254,7 +254,7 @@ class DistributedAdapter(DatasetAdapter):
     def feed(self, iterator: Iterator[Any], limit: int | None, bundle: bool) -> Feed:
         return TensorFlowFeed(iterator, limit)
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         self.tracing_note = "a distributed dataset cannot be rebuilt"
 
     def describe(self) -> Structure:

@@ -14,7 +14,7 @@ from pipeline_checks.core import scope
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.findings import Finding
 from pipeline_checks.loaders.origin import Origin
-from pipeline_checks.loaders.tensorflow import tags, twin
+from pipeline_checks.loaders.tensorflow import tags, tracing
 from pipeline_checks.loaders.tensorflow.stages import Chain, label
 
 _SEARCH_SECONDS = 20
@@ -38,7 +38,7 @@ def with_sample_name(fault: Finding, chain: Chain, origin: Origin) -> Finding:
         ignored = max(chain.find("ignore_errors"), default=-1)
         for at in (at for at in chain.find("map") if at > ignored):
             dataset = chain.nodes[at].dataset
-            inputs = twin.twin_up_to(dataset._input_dataset, chain, now)
+            inputs = tracing.copy_up_to(dataset._input_dataset, chain, now)
             if (ids := _first_failure(inputs, dataset, chain.size(), give_up)) is not None:
                 names = listing(map(origin.name, ids.tolist()))
                 what = names if len(ids) == 1 else f"the batch of {names}"
@@ -49,7 +49,7 @@ def with_sample_name(fault: Finding, chain: Chain, origin: Origin) -> Finding:
 
 
 def _first_failure(
-    inputs: tags.Twin, stage: tf.data.Dataset, size: int | None, give_up: float
+    inputs: tags.TracedCopy, stage: tf.data.Dataset, size: int | None, give_up: float
 ) -> np.ndarray | None:
     apply = tf.function(lambda element: tags.call(stage._map_func, element), autograph=False)
     apply = apply.get_concrete_function(inputs.dataset.element_spec[1])

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API for reading and describing pipelines. `twin.py` has
+"""Every use of TensorFlow's private API for reading and describing pipelines. `tracing.py` has
 those for rebuilding them.
 
 Callers treat any error from here as "unknown": the diagnosis gets shorter, or the read slower,

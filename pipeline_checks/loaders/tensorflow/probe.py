@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from pipeline_checks.core import scope
 from pipeline_checks.loaders.probe import SAMPLES, Batcher, Leaves, Probe, Stage
-from pipeline_checks.loaders.tensorflow import functions, stages, tags, twin
+from pipeline_checks.loaders.tensorflow import functions, stages, tags, tracing
 from pipeline_checks.loaders.tensorflow.stages import Chain
 
 _LEAVE_ELEMENTS_ALONE = ("shuffle", "cache", "prefetch", "repeat", "take", "skip", "shard")
@@ -41,7 +41,7 @@ class DatasetProbe(Probe):
                 continue
             else:
                 with scope.entered() as now:
-                    tagged = twin.twin_up_to(node.dataset, self._chain, now).dataset
+                    tagged = tracing.copy_up_to(node.dataset, self._chain, now).dataset
                 elements = [each for _, each in tagged.take(2 if self._is_batched(at) else SAMPLES)]
             yield at, before, elements
 

@@ -1,6 +1,6 @@
 """A tf.data pipeline as a source and a list of steps, which can be rearranged and built again.
 
-Like the twin, it calls the functions that TensorFlow has already traced. It carries no ids, so it
+Like the copy, it calls the functions that TensorFlow has already traced. It carries no ids, so it
 runs as fast as the user's own code would.
 """
 

@@ -1,4 +1,4 @@
-"""Two twins for data that is too big to read: one of its ids alone, and one of a few samples."""
+"""Two copies for data that is too big to read: one of its ids alone, and one of a few samples."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from pipeline_checks.loaders.adapter import LeftOut
 from pipeline_checks.loaders.tensorflow import private, stages
 from pipeline_checks.loaders.tensorflow.private import Node
 from pipeline_checks.loaders.tensorflow.stages import Chain
-from pipeline_checks.loaders.tensorflow.tags import ROW, Twin, as_written
-from pipeline_checks.loaders.tensorflow.twin import Builder, class_of
+from pipeline_checks.loaders.tensorflow.tags import ROW, TracedCopy, as_written
+from pipeline_checks.loaders.tensorflow.tracing import Builder, class_of
 
 Dataset = tf.data.Dataset
 _ONE_FOR_ONE = ("Map", "ParallelMap", "Prefetch", "CopyToDevice", "Options")
@@ -34,12 +34,12 @@ _CHOOSING_OPS = ("Where", "Unique", "DynamicPartition", "PyFunc", "EagerPyFunc")
 
 
 class _Variant(Builder):
-    """Its shuffles and caches are its own, and its ids are those of the full twin."""
+    """Its shuffles and caches are its own, and its ids are those of the full traced copy."""
 
     def __init__(self, chain: Chain, scope: Scope, with_contents: bool) -> None:
         super().__init__(chain, scope, with_contents)
         self._full = Builder(chain, scope, with_contents)
-        self._twins = weakref.WeakKeyDictionary()
+        self._copies = weakref.WeakKeyDictionary()
 
     def _cache_file(self, name: str) -> str:
         return ""
@@ -52,25 +52,25 @@ class IdsBuilder(_Variant):
         self, chain: Chain, scope: Scope, with_contents: bool, shared: bool = False
     ) -> None:
         super().__init__(chain, scope, with_contents)
-        self._twins = scope.twins_of_ids if shared else self._twins
+        self._copies = scope.copies_of_ids if shared else self._copies
         self._skipped: dict[Node, None] = {}
         self._runs_functions = False
 
-    def twin_of(self, dataset: Any) -> Twin:
+    def copy_of(self, dataset: Any) -> TracedCopy:
         """Autotuning times every element, which costs several times as much as an id does."""
-        twin, options = super().twin_of(dataset), tf.data.Options()
+        traced, options = super().copy_of(dataset), tf.data.Options()
         options.autotune.enabled = self._runs_functions
-        return twin.then(twin.dataset.with_options(options))
+        return traced.then(traced.dataset.with_options(options))
 
-    def build(self, dataset: Any) -> Twin:
-        if dataset not in self._twins:
+    def build(self, dataset: Any) -> TracedCopy:
+        if dataset not in self._copies:
             full = self._full.build(dataset)
-            twin = self._without_values(dataset, full)
-            self._runs_functions |= twin is None and not _lists_its_rows(full)
-            self._twins[dataset] = twin or _stripped(full)
-        return self._twins[dataset]
+            traced = self._without_values(dataset, full)
+            self._runs_functions |= traced is None and not _lists_its_rows(full)
+            self._copies[dataset] = traced or _stripped(full)
+        return self._copies[dataset]
 
-    def _without_values(self, dataset: Any, full: Twin) -> Twin | None:
+    def _without_values(self, dataset: Any, full: TracedCopy) -> TracedCopy | None:
         name = class_of(dataset)
         if full.origin is None or (full.is_source and name != "Options"):
             return None
@@ -80,21 +80,21 @@ class IdsBuilder(_Variant):
             return self._input(dataset)
         if name in _BATCHING:
             inner = dataset._input_dataset
-            twin = self._input(inner if class_of(inner) == "DenseToRagged" else dataset)
-            return twin.then(twin.dataset.batch(dataset._batch_size, dataset._drop_remainder))
+            traced = self._input(inner if class_of(inner) == "DenseToRagged" else dataset)
+            return traced.then(traced.dataset.batch(dataset._batch_size, dataset._drop_remainder))
         if name == "Zip":
             return self._main_input(dataset)
         return self._rebuilt(dataset) if name in _BLIND_TO_VALUES else None
 
-    def _main_input(self, dataset: Any) -> Twin | None:
+    def _main_input(self, dataset: Any) -> TracedCopy | None:
         """The other inputs of a `zip` only decide where it ends."""
         main, length = self._traced_input(dataset), stages.cardinality(self._node(dataset))
         others = [each for each in dataset._inputs() if each is not main]
         if length is None and any(stages.finite(self._node(each)) is not False for each in others):
             return None
-        twin = self.build(main)
+        traced = self.build(main)
         is_cut = length not in (None, stages.cardinality(self._node(main)))
-        return twin.then(twin.dataset.take(length)) if is_cut else twin
+        return traced.then(traced.dataset.take(length)) if is_cut else traced
 
     def left_out(self) -> LeftOut | None:
         """After `build`. None if every function has to be run."""
@@ -115,12 +115,12 @@ def _may_drop_rows(node: Node) -> bool:
     return not is_fixed and any(op.startswith(_CHOOSING_OPS) for op in node.function.ops)
 
 
-def _lists_its_rows(twin: Twin) -> bool:
-    stores = twin.origin.stores if twin.origin and twin.is_source else ()
+def _lists_its_rows(traced: TracedCopy) -> bool:
+    stores = traced.origin.stores if traced.origin and traced.is_source else ()
     return any(store.columns and store.size and not store.of_records for store in stores)
 
 
-def _stripped(full: Twin) -> Twin:
+def _stripped(full: TracedCopy) -> TracedCopy:
     if not _lists_its_rows(full):
         return full.then(full.dataset.map(as_written(lambda tags, _: (tags, ()))))
     assert full.origin is not None
@@ -129,7 +129,9 @@ def _stripped(full: Twin) -> Twin:
     return full.then(tf.data.experimental.from_variant(numbers, ({ROW: full.tags[ROW]}, ())))
 
 
-def batches_from_store(ids: Twin, chain: Chain, spec: Any) -> Callable[[np.ndarray], Any] | None:
+def batches_from_store(
+    ids: TracedCopy, chain: Chain, spec: Any
+) -> Callable[[np.ndarray], Any] | None:
     """For a pipeline that only reorders and batches arrays: from ids to the batch that they make.
 
     NumPy takes a batch of rows several times quicker than tf.data slices and stacks them.
@@ -152,7 +154,7 @@ class SampleBuilder(_Variant):
         self._ids = np.unique(ids).astype(np.int64)
         self._repeats = stages.finite(chain.nodes[-1]) is False
 
-    def _rebuilt(self, dataset: Any) -> Twin | None:
+    def _rebuilt(self, dataset: Any) -> TracedCopy | None:
         full, node, name = self._full.build(dataset), self._node(dataset), class_of(dataset)
         if full.origin is None or len(full.origin.stores) > 1:
             raise NotImplementedError("the ids are not those of one source")
@@ -165,7 +167,7 @@ class SampleBuilder(_Variant):
             return self._input(dataset)
         return super()._rebuilt(dataset)
 
-    def _chosen(self, full: Twin, dataset: Any) -> Any:
+    def _chosen(self, full: TracedCopy, dataset: Any) -> Any:
         ids = self._ids
         if class_of(full.dataset) == "TensorSlice":
             arrays = private.source_arrays(full.dataset)

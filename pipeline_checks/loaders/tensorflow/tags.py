@@ -1,4 +1,4 @@
-"""The tags that a twin's elements carry: `(tags, element)`, where the tags hold its ids."""
+"""The tags that a traced copy's elements carry: `(tags, element)`, where the tags hold its ids."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ LOST = -1
 
 
 @dataclass(frozen=True)
-class Twin:
+class TracedCopy:
     dataset: Any
     origin: Origin | None = None
     note: str = ""
@@ -32,7 +32,7 @@ class Twin:
     def tags(self) -> dict[str, Any]:
         return self.dataset.element_spec[0]
 
-    def then(self, dataset: Any) -> Twin:
+    def then(self, dataset: Any) -> TracedCopy:
         return dataclasses.replace(self, dataset=dataset, is_source=False)
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:

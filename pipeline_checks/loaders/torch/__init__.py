@@ -29,8 +29,8 @@ from pipeline_checks.loaders.probe import Probe
 from pipeline_checks.loaders.python import cannot_end
 from pipeline_checks.loaders.torch import diagnosis
 from pipeline_checks.loaders.torch.probe import LoaderProbe
-from pipeline_checks.loaders.torch.shortcuts import IdsTwin, SampleTwin
-from pipeline_checks.loaders.torch.twin import Twin, base_of, can_copy
+from pipeline_checks.loaders.torch.shortcuts import IdsCopy, SampleCopy
+from pipeline_checks.loaders.torch.tracing import TracedCopy, base_of, can_copy
 
 
 def _values(leaf: Any) -> Any:
@@ -68,7 +68,7 @@ def _shut_down(iterator: Any) -> None:
 class DataLoaderAdapter(Adapter):
     def __init__(self, pipeline: Any) -> None:
         super().__init__(pipeline)
-        self._twin: Twin | None = None
+        self._traced_copy: TracedCopy | None = None
         self._workers: list[Any] = []
         self._workers_are_ours = getattr(pipeline, "_iterator", None) is None
         self._iterable = isinstance(pipeline.dataset, data.IterableDataset)
@@ -80,19 +80,19 @@ class DataLoaderAdapter(Adapter):
         sampler = getattr(self._batches, "sampler", pipeline.sampler)
         self._sampler = sampler if standard else self._batches
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         for sampler in (self._batches, self._sampler):
             state.restore_attributes(scope, sampler)
         state.preserve(scope, base_of(self.pipeline))
         if not can_copy(self.pipeline):
             self.tracing_note = f"{type(self.pipeline).__name__} makes its batches in its own way"
             return
-        self._twin = Twin(self.pipeline)
-        self.tracing_note = self._twin.note
+        self._traced_copy = TracedCopy(self.pipeline)
+        self.tracing_note = self._traced_copy.note
 
     def left_out(self, scope: Scope) -> LeftOut | None:
         loader = self.pipeline
-        if self._twin is None or self._twin.note or loader.batch_sampler is None:
+        if self._traced_copy is None or self._traced_copy.note or loader.batch_sampler is None:
             return None
         loading = f"{type(loader.dataset).__name__}.__getitem__"
         if loader.collate_fn is data.default_collate:
@@ -100,33 +100,35 @@ class DataLoaderAdapter(Adapter):
         return LeftOut((loading, "collate_fn"), may_drop="collate_fn")
 
     def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:
-        self.use_twin(scope, with_contents)
-        self._twin, self.gives_only_ids = IdsTwin(self.pipeline), True
+        self.use_traced_copy(scope, with_contents)
+        self._traced_copy, self.gives_only_ids = IdsCopy(self.pipeline), True
 
     def use_selection(self, scope: Scope, selection: Selection) -> None:
-        self.use_twin(scope, with_contents=True)
-        self._twin = SampleTwin(self.pipeline, selection, endless=self.structure.finite is False)
+        self.use_traced_copy(scope, with_contents=True)
+        self._traced_copy = SampleCopy(
+            self.pipeline, selection, endless=self.structure.finite is False
+        )
 
     def open(self) -> Iterator[Any]:
-        iterator = self._twin.open() if self._twin else iter(self.pipeline)
-        self.origin = self._twin.origin if self._twin else None
+        iterator = self._traced_copy.open() if self._traced_copy else iter(self.pipeline)
+        self.origin = self._traced_copy.origin if self._traced_copy else None
         self._workers = getattr(iterator, "_workers", [])
         return iterator
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
-        return self._twin.unpack(item) if self._twin else (item, None)
+        return self._traced_copy.unpack(item) if self._traced_copy else (item, None)
 
     def close(self, iterator: Iterator[Any]) -> None:
         if hasattr(iterator, "close"):  # accelerate's generator, which lets go of the workers
             iterator.close()
             with contextlib.suppress(Exception):  # it has ended already if it was read to its end
-                (self._twin.loader if self._twin else self.pipeline).end()
+                (self._traced_copy.loader if self._traced_copy else self.pipeline).end()
         elif not self.pipeline.persistent_workers:
             _shut_down(iterator)
 
     def finish(self) -> bool:
-        loader = base_of(self._twin.loader if self._twin else self.pipeline)
-        ours = self._twin is not None or self._workers_are_ours
+        loader = base_of(self._traced_copy.loader if self._traced_copy else self.pipeline)
+        ours = self._traced_copy is not None or self._workers_are_ours
         if not ours or getattr(loader, "_iterator", None) is None:
             return False
         _shut_down(loader._iterator)
@@ -147,7 +149,7 @@ class DataLoaderAdapter(Adapter):
             self.finish()  # waits for persistent workers too, so that each has its exit code
             if found := diagnosis.dead_worker(fault, self._workers):
                 return found
-        return self._twin.explain(fault) if self._twin else fault
+        return self._traced_copy.explain(fault) if self._traced_copy else fault
 
     def set_epoch(self, epoch: int) -> None:
         loader = self.pipeline
@@ -219,7 +221,7 @@ class DataLoaderAdapter(Adapter):
 class SamplesAdapter(Adapter):
     """A map-style dataset by itself. Many do not raise IndexError, so its length is the end."""
 
-    def use_twin(self, scope: Scope, with_contents: bool) -> None:
+    def use_traced_copy(self, scope: Scope, with_contents: bool) -> None:
         state.preserve(scope, self.pipeline)
         self.origin = stores.origin_of(self.pipeline)
 

@@ -1,4 +1,4 @@
-"""Two twins for data that is too big to read: one of its ids alone, and one of a few samples."""
+"""Two copies for data that is too big to read: one of its ids alone, and one of a few samples."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline_checks.loaders.adapter import Selection
 from pipeline_checks.loaders.origin import Trace
-from pipeline_checks.loaders.torch.twin import Twin
+from pipeline_checks.loaders.torch.tracing import TracedCopy
 
 
 class _Unloaded:
@@ -29,7 +29,7 @@ class _Unloaded:
         return getattr(vars(self)["_dataset"], name)
 
 
-class IdsTwin(Twin):
+class IdsCopy(TracedCopy):
     """The loader's own iterator still runs, since it and accelerate's seed the sampler."""
 
     def _adjust(self, attributes: dict[str, Any]) -> None:
@@ -61,7 +61,7 @@ class _Batches:
                 yield batch.tolist()
 
 
-class SampleTwin(Twin):
+class SampleCopy(TracedCopy):
     def __init__(self, original: Any, selection: Selection, endless: bool) -> None:
         super().__init__(original)
         self._selection, self._endless = selection, endless

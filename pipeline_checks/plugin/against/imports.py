@@ -19,7 +19,7 @@ def is_installed(path: Path) -> bool:
 
 
 class Redirect:
-    """An import finder that turns each answer in the working tree into its twin at the ref.
+    """An import finder that turns each answer in the working tree into the same file at the ref.
 
     It asks the other finders, so it covers `sys.path`, `.pth` files and editable installs' hooks.
     """
@@ -52,7 +52,7 @@ class Redirect:
         return None if in_python or is_installed(inside) else inside
 
     def moved(self, file: str) -> str:
-        """The twin at the ref, or the path itself if it is not part of the project."""
+        """The same file at the ref, or the path itself if it is not part of the project."""
         inside = self.relative(file)
         return file if inside is None else str(self._tree / inside)
 
@@ -67,14 +67,14 @@ class Redirect:
             return spec
         # Look by name, because a module may have been a package at the ref.
         folder = self._tree / inside.parents[0 if spec.submodule_search_locations is None else 1]
-        twin = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+        at_ref = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
         if (self._tree / inside).is_file():
-            twin = importlib.util.spec_from_file_location(name, self._tree / inside)
-        is_linked = twin is not None and self.relative(twin.origin or self._tree.name) == inside
-        if twin is not None and twin.has_location and not is_linked:
+            at_ref = importlib.util.spec_from_file_location(name, self._tree / inside)
+        is_linked = at_ref is not None and self.relative(at_ref.origin or self._tree.name) == inside
+        if at_ref is not None and at_ref.has_location and not is_linked:
             if path is None and str(folder) not in sys.path:
                 sys.path.insert(0, str(folder))  # spawned workers get sys.path but not this finder
-            return twin
+            return at_ref
         if inside.as_posix() in self._own_files:
             raise ModuleNotFoundError(f"No module named {name!r} at the ref", name=name)
         self._borrowed[Path(spec.origin).resolve()] = inside.as_posix()

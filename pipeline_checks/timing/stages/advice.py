@@ -23,7 +23,7 @@ WORTH_CHANGING = 1.1
 
 def observed(pipeline: Any) -> Observed:
     """One pass, with all its samples. It raises if the pipeline does."""
-    recording = read(pipeline, keeping_all(Plan(twin=False)))
+    recording = read(pipeline, keeping_all(Plan(traced=False)))
     if recording.fault:
         raise ValueError(recording.fault.message)
     return Observed(recording)

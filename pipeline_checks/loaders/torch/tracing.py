@@ -52,9 +52,9 @@ def why_untraceable(loader: Any) -> str:
 
 def _copy(original: Any) -> Any:
     """`copy.copy` is misled by accelerate's wrapper, which claims the class of what it wraps."""
-    twin = object.__new__(type(original))
-    vars(twin).update(vars(original))
-    return twin
+    traced = object.__new__(type(original))
+    vars(traced).update(vars(original))
+    return traced
 
 
 class _Tap:
@@ -100,7 +100,7 @@ class _Fingerprinting:
         return self.collate(samples), stored
 
 
-class Twin:
+class TracedCopy:
     def __init__(self, original: Any) -> None:
         self._original = original
         self.loader = _copy(original)
@@ -113,31 +113,31 @@ class Twin:
         self._tap = None if self.note else _Tap()
 
     def open(self) -> Iterator[Any]:
-        base, twin = base_of(self._original), vars(base_of(self.loader))
+        base, traced = base_of(self._original), vars(base_of(self.loader))
         # The user's code may change the loader or its dataset between epochs.
-        twin.update({k: v for k, v in vars(base).items() if k not in _OWN_ATTRIBUTES})
+        traced.update({k: v for k, v in vars(base).items() if k not in _OWN_ATTRIBUTES})
         if self._tap is not None:
             name = "sampler" if base.batch_sampler is None else "batch_sampler"
-            self._tap.tapped, twin[name] = twin[name], self._tap
+            self._tap.tapped, traced[name] = traced[name], self._tap
             self.origin = stores.origin_of(base.dataset)
         elif base.batch_sampler is not None and isinstance(base.dataset, data.IterableDataset):
-            self._fingerprint_samples(twin)
-        self._adjust(twin)
+            self._fingerprint_samples(traced)
+        self._adjust(traced)
         return iter(self.loader)
 
     def _adjust(self, attributes: dict[str, Any]) -> None:
         """A subclass may change the copy's attributes before each pass."""
 
-    def _fingerprint_samples(self, twin: dict[str, Any]) -> None:
+    def _fingerprint_samples(self, traced: dict[str, Any]) -> None:
         take = None
         if hasattr(sys.modules.get("datasets"), "Features"):
             from pipeline_checks.loaders import huggingface
 
-            if (stream := huggingface.with_fingerprints(twin["dataset"])) is not None:
-                twin["dataset"], take = stream, huggingface.take_fingerprint
-        self._fingerprinting = bool(take) or twin["collate_fn"] is not data.default_collate
+            if (stream := huggingface.with_fingerprints(traced["dataset"])) is not None:
+                traced["dataset"], take = stream, huggingface.take_fingerprint
+        self._fingerprinting = bool(take) or traced["collate_fn"] is not data.default_collate
         if self._fingerprinting:
-            twin["collate_fn"] = _Fingerprinting(twin["collate_fn"], take)
+            traced["collate_fn"] = _Fingerprinting(traced["collate_fn"], take)
 
     def unpack(self, item: Any) -> tuple[Any, Trace | None]:
         if self._fingerprinting:
