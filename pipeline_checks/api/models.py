@@ -16,7 +16,7 @@ from pipeline_checks.api.reading import (
     nothing,
     require,
 )
-from pipeline_checks.checks import agreement, learning
+from pipeline_checks.checks import learning
 from pipeline_checks.core import arguments
 from pipeline_checks.core.findings import Finding, public
 from pipeline_checks.loaders.fingerprint import as_array
@@ -62,7 +62,7 @@ def assert_same_outputs(
         arguments.function(name, function, "takes a batch")
 
     def visit(batch: Any, at: Place) -> None:
-        if how := agreement.disagreement(f, g, batch, rtol, atol):
+        if how := learning.disagreement(f, g, batch, rtol, atol):
             fix = (
                 "share one implementation, and check that saved weights and statistics are loaded."
             )

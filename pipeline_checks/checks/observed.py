@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline_checks.checks.identity import Identity, Kind, View, exact_identity
-from pipeline_checks.checks.inference import content_identity
+from pipeline_checks.checks.identity import Identity, Kind, View, content_identity, exact_identity
 from pipeline_checks.checks.passes import Pass, passes_of
 from pipeline_checks.checks.tally import among
 from pipeline_checks.core.display import count, listing

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline_checks.checks import scales
+from pipeline_checks.checks import chance
 from pipeline_checks.checks.labels import repeats_follow_labels
 from pipeline_checks.checks.observed import Observed, Results
-from pipeline_checks.checks.scales import Difference
 from pipeline_checks.checks.tally import among, signature
 from pipeline_checks.core.display import listing
 from pipeline_checks.core.findings import Finding, Unchecked, finding_of
-from pipeline_checks.recording.epochs import Leaf
+from pipeline_checks.recording.epochs import Leaf, Samples
+from pipeline_checks.recording.information import as_table
 
 _SAMPLES_COMPARED = 2000
 _UNCHANGED = 0.7  # with fewer of its samples coming again, a leaf is augmented
 _MOST_FEATURES = 256  # a longer vector is more likely a waveform, whose length may differ
 _MOST_CHANNELS = 4
+FEWEST = 4
+_MOST_VALUES = 1 << 19  # quantiles of more values are no more exact to any purpose
+_FEWEST_ROWS = 48
+_WIDEST_TABLE = 4096
+_SPREADS_IN_90_PERCENT = 3.29  # of a normal distribution
+# The least effects, as a ratio of spreads and as a shift in spreads. Halving is the smallest usual
+# slip in scaling; augmentation, single columns and drifting series differ by more on their own.
+_PLAIN = (1.8, 1.0)
+_ONE_COLUMN = (5.0, 2.5)
+_DRIFTING = (30.0, 10.0)
+_OTHER_UNITS = 20
 
 
 def skew(a: Observed, b: Observed, names: tuple[str, str]) -> Results:
@@ -39,7 +53,7 @@ def skew(a: Observed, b: Observed, names: tuple[str, str]) -> Results:
         yield finding_of("skew", f"{listing(problems)}.", is_warning=unsure and not a.asserting)
     elif not shared:
         yield Unchecked("skew", "the two have no leaf in common.", "pipelines of one structure")
-    elif not a.asserting and min(s.recording.epochs[0].samples for s in (a, b)) < scales.FEWEST:
+    elif not a.asserting and min(s.recording.epochs[0].samples for s in (a, b)) < FEWEST:
         yield Unchecked("skew", "there are too few samples to compare their scale.", "more data")
 
 
@@ -57,7 +71,7 @@ def drift(observed: Observed) -> Results:
     for leaf in observed.recording.per_sample:
         if not leaf.real or leaf.scalar or not is_augmented(observed, leaf):
             continue
-        if each := scales.difference(leaf, first.kept, leaf, last.kept, augmented=True):
+        if each := difference(leaf, first.kept, leaf, last.kept, augmented=True):
             message = (
                 f"{leaf.name}{each.what} {each.here} in epoch 1 but {each.there} in "
                 f"epoch {len(epochs)}."
@@ -87,7 +101,7 @@ def _differences(a: Observed, b: Observed, ours: Leaf, theirs: Leaf) -> Iterator
     if pixels or (ours.real and theirs.real):
         here, there = (each.recording.epochs[0].kept for each in (a, b))
         augmented = augmented or is_augmented(b, theirs)
-        if found := scales.difference(ours, here, theirs, there, augmented):
+        if found := difference(ours, here, theirs, there, augmented):
             rebalanced = a.structure.resampled or repeats_follow_labels(a)
             yield from [] if rebalanced and not found.is_vast else [found]
 
@@ -103,3 +117,140 @@ def _shapes_differ(ours: Leaf, theirs: Leaf, exactly: bool) -> bool:
         return ours.real and min(differing[0]) < _MOST_FEATURES
     transposed = sorted(map(str, ours.shape)) == sorted(map(str, theirs.shape))
     return transposed or bool(np.min(differing) <= _MOST_CHANNELS)
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str
+    here: str
+    there: str
+    is_one_column: bool = False
+    """Only a column or two differ, and not by so much that they must be in other units."""
+    is_vast: bool = False
+    """No change in the mix of classes would explain it."""
+
+
+@dataclass(frozen=True)
+class _Scale:
+    centre: float
+    spread: float
+
+    def __str__(self) -> str:
+        return f"{self.centre:.3g} ± {self.spread:.3g}"
+
+
+def values_of(leaf: Leaf, samples: Samples) -> np.ndarray | None:
+    """A row of numbers for each of some samples, with NaN for what is padding or not finite."""
+    rows = samples.values.get(leaf.path)
+    if rows is None or not len(rows):
+        return None
+    most = max(_MOST_VALUES // max(np.size(rows[0]), 1), _FEWEST_ROWS)
+    if (table := as_table(rows[:: -(-len(rows) // most)])) is None or not table.size:
+        return None
+    values = table.astype(np.float32 if table.itemsize <= 4 else np.float64)
+    values[~np.isfinite(values) | ((values == 0) & (None in leaf.shape))] = np.nan
+    return values
+
+
+def _scales(values: np.ndarray) -> list[_Scale]:
+    """Of each column."""
+    quantile = np.nanquantile if np.isnan(values).any() else np.quantile
+    low, centre, high = quantile(values, [0.05, 0.5, 0.95], axis=0)
+    spread = np.where(high > low, (high - low) / _SPREADS_IN_90_PERCENT, np.nanstd(values, 0))
+    return list(map(_Scale, centre.tolist(), spread.tolist()))
+
+
+def scale_of(values: np.ndarray) -> _Scale:
+    flat = values.ravel()
+    if len(flat) > _MOST_VALUES:
+        flat = flat[np.random.default_rng(0).integers(len(flat), size=_MOST_VALUES)]
+    return _scales(flat[:, None])[0]
+
+
+def _effects(a: _Scale, b: _Scale) -> tuple[float, float]:
+    """The ratio of the spreads, and the shift in spreads."""
+    narrow, wide = sorted((a.spread, b.spread))
+    return wide / narrow if narrow else 1.0, abs(a.centre - b.centre) / max(wide, 1e-30)
+
+
+def _exceeds(effects: tuple[float, float], least: tuple[float, float]) -> bool:
+    return effects[0] > least[0] or effects[1] > least[1]
+
+
+def _drifts(values: np.ndarray) -> bool:
+    """Windows of a time series follow each other, and a later stretch may lie elsewhere."""
+    means = np.nan_to_num(values).mean(1)
+    return len(means) > 8 and means.std() > 0 and np.diff(means).var() < 0.3 * means.var()
+
+
+def difference(
+    ours: Leaf, here: Samples, theirs: Leaf, there: Samples, augmented: bool
+) -> Difference | None:
+    x, y = values_of(ours, here), values_of(theirs, there)
+    if x is None or y is None:
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # a column may be all NaN
+        columns = x.shape[1] if ours.shape == theirs.shape and len(ours.shape) < 2 else 0
+        found = None
+        if 0 < columns == y.shape[1] <= _WIDEST_TABLE and None not in ours.shape:
+            found = _in_columns(x, y, ours.scalar)
+        if ours.scalar or (found and not found.is_one_column):
+            return found
+        return _overall(x, y, augmented) or found
+
+
+def _in_columns(x: np.ndarray, y: np.ndarray, is_scalar: bool) -> Difference | None:
+    found = []
+    for column, (a, b) in enumerate(zip(_scales(x), _scales(y))):
+        if _exceeds(effects := _effects(a, b), _ONE_COLUMN):
+            here, there = x[:, [column]], y[:, [column]]
+            large = _exceeds(effects, _DRIFTING) or not (_drifts(here) or _drifts(there))
+            if large and _beyond_chance(here, there, x.shape[1]):
+                found.append((effects[0], column, a, b))
+    if not found:
+        return None
+    ratio, column, a, b = max(found, key=lambda each: each[0] > _OTHER_UNITS)
+    few = ratio <= _OTHER_UNITS and len(found) <= max(1, x.shape[1] / 2)
+    return Difference(
+        " is about" if is_scalar else f"[:, {column}] is about",
+        str(a),
+        str(b),
+        few,
+        ratio > _OTHER_UNITS,
+    )
+
+
+def _overall(x: np.ndarray, y: np.ndarray, augmented: bool) -> Difference | None:
+    a, b = scale_of(x), scale_of(y)
+    ratio, shift = effects = _effects(a, b)
+    if _drifts(x) or _drifts(y):
+        large = _exceeds(effects, _DRIFTING)
+    elif augmented:  # blur and interpolation narrow the values more than noise widens them
+        least = (3 if a.spread > b.spread else 5), 1.5
+        large = _exceeds(effects, least) or (ratio > 1.7 and shift > 0.7)
+    else:
+        large = _exceeds(effects, _PLAIN)
+    if not (large and _beyond_chance(x, y, 1)):
+        return None
+    return Difference(" is about", str(a), str(b), is_vast=_exceeds(effects, _DRIFTING))
+
+
+def _beyond_chance(x: np.ndarray, y: np.ndarray, tries: int) -> bool:
+    """A rank test of the samples' level and spread. A sample counts once, however large it is."""
+    x, y = (values[~np.isnan(values).all(1)] for values in (x, y))
+    if min(len(x), len(y)) < FEWEST:
+        return False
+    centre = np.nanmedian(np.concatenate([np.nanmean(x, 1), np.nanmean(y, 1)]))
+    views = (lambda v: np.nanmean(v, 1), lambda v: np.nanmean(np.abs(v - centre), 1))
+    evidence = max(chance.of_difference(view(x), view(y)) for view in views)
+    return evidence > chance.CONVINCING + math.log(tries) or _in_other_units(x, y)
+
+
+def _in_other_units(x: np.ndarray, y: np.ndarray) -> bool:
+    """A few samples are never that unlikely, but chance does not put them all so far apart."""
+    if min(x.shape[1], y.shape[1]) < 16:
+        return False
+    sizes = (np.nanmedian(np.abs(values), 1) for values in (x, y))
+    small, large = sorted(sizes, key=np.max)
+    return bool(large.min() > _OTHER_UNITS * small.max() > 0 and large.max() < 5 * large.min())

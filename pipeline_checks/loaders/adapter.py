@@ -173,7 +173,7 @@ class Adapter:
         self.tracing_note = f"the pipeline could not be copied ({type(error).__name__}: {error})"
 
     def left_out(self, scope: Scope) -> LeftOut | None:
-        """After `use_traced_copy`: what `use_ids_alone` would save. None if it would save nothing."""
+        """After `use_traced_copy`: what `use_ids_alone` would save, if anything."""
         return None
 
     def use_ids_alone(self, scope: Scope, with_contents: bool) -> None:

@@ -13,9 +13,8 @@ from pipeline_checks.core.display import one_line
 from pipeline_checks.core.findings import public
 from pipeline_checks.plugin import bridge, markers, stored
 from pipeline_checks.timing import comparing
-from pipeline_checks.timing.cutting import samples_per_round
 from pipeline_checks.timing.results import FIRST_PASS, Comparison, Timing
-from pipeline_checks.timing.rounds import MAX_ROUNDS, measuring
+from pipeline_checks.timing.rounds import MAX_ROUNDS, measuring, samples_per_round
 from pipeline_checks.timing.runner import Runner
 
 _SAVED_WIDTH = 1.04

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,6 @@ from pipeline_checks.recording.information import Information
 from pipeline_checks.recording.layout import Layout, Path, has_samples, output_leaves
 from pipeline_checks.recording.plan import Plan
 from pipeline_checks.recording.recording import Recording
-from pipeline_checks.recording.replay import replayed
 from pipeline_checks.recording.summaries.aliasing import Aliasing
 from pipeline_checks.recording.summaries.base import (
     Batch,
@@ -32,7 +32,7 @@ from pipeline_checks.recording.summaries.reservoir import Reservoir
 from pipeline_checks.recording.summaries.shapes import Shapes
 from pipeline_checks.recording.summaries.splits import SplitSummaries
 from pipeline_checks.recording.summaries.statistics import Statistics
-from pipeline_checks.recording.summaries.table import Table
+from pipeline_checks.recording.summaries.table import Table, TableColumn
 
 _CHUNK_BYTES = 1 << 19  # a chunk of this size stays in the processor's cache
 _CHUNK_SAMPLES = 8192
@@ -346,3 +346,22 @@ class _Waiting:
         self.rows = {path: [] for path in self.rows}
         self.sizes, self._ids, self._bytes, self._samples = [], [], 0, 0
         return chunk
+
+
+def replayed(first: Epoch, later: Epoch) -> Epoch:
+    """`first` holds each row of the source once, and `later` has ids alone.
+
+    No whole samples are kept of it, since they would be those of `first`.
+    """
+    assert first.rows is not None
+    assert later.rows is not None
+    before = np.argsort(first.rows)[later.rows]
+    columns = {path: _reordered(column, before) for path, column in first.columns.items()}
+    return dataclasses.replace(later, columns=columns, kept=Samples())
+
+
+def _reordered(column: Column, order: np.ndarray) -> Column:
+    if isinstance(column, TableColumn):
+        return TableColumn(column.parts, order)
+    changes = column.changes[order] if len(column.changes) else column.changes
+    return Column(column.hashes[order], changes=changes)

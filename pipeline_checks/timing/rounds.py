@@ -6,11 +6,11 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Protocol
 
 from pipeline_checks.reading.progress import Progress
 from pipeline_checks.timing import host
-from pipeline_checks.timing.cutting import Entrant, samples_per_round
 from pipeline_checks.timing.load import Round
 from pipeline_checks.timing.statistics import Estimate, paired, risk_at
 
@@ -22,6 +22,10 @@ _FIRST_LOOK_SECONDS = 0.2
 _LOOK_SPACING = 1.4
 _OVERTIME_SECONDS = 3  # a tiny budget is stretched by so much for the fewest rounds
 _CHOOSING_SHARE = 0.25  # of the budget, for finding the length of a round
+_SHORT_PASS_SECONDS = 0.08  # such passes are timed whole
+_ROUND_SECONDS = 0.025  # a few of the scheduler's time slices
+_TRIALS, _GROWTH = 3, 3
+_AGREES = 0.06  # a pass that ends slower than it starts, by more than this share, is timed whole
 
 
 @contextlib.contextmanager
@@ -111,3 +115,45 @@ class Race:
             first = [order.index(name) < order.index(baseline) for order in self._orders]
             risk = risk_at(look, len(self.baselines))
             self.estimates[name] = paired(ours, self.taken[baseline], first, risk)
+
+
+class Entrant(Protocol):
+    @property
+    def samples(self) -> int: ...
+
+    @property
+    def whole(self) -> Round:
+        """One pass, as it was clocked after the warm-up."""
+
+    def round(self, samples: int | None = None) -> Round:
+        """Time a pass, or its start-up and so many samples after that."""
+
+    def rest(self) -> None:
+        """Release what the passes have left running."""
+
+
+def _stands_for_the_pass(entrant: Entrant, samples: int) -> bool:
+    """Load only ever adds time, so each figure gives a range for the time on an idle machine."""
+    rounds, whole = [entrant.round(samples) for _ in range(_TRIALS)], entrant.whole
+    low = min(math.log(each.seconds) - each.delay for each in rounds)
+    high = max(math.log(each.seconds) for each in rounds)
+    actual = math.log(whole.seconds)
+    return actual - whole.delay - _AGREES <= high and low <= actual + _AGREES
+
+
+def samples_per_round(entrants: Collection[Entrant], seconds: float) -> int | None:
+    """One number for all, so that equal variants are treated alike. None is for whole passes."""
+    slowest = max(entrants, key=lambda each: each.whole.seconds)
+    total, end = slowest.whole.seconds, time.perf_counter() + seconds
+    if total <= _SHORT_PASS_SECONDS:
+        return None
+    share = _ROUND_SECONDS / total
+    while share < 0.5:
+        samples = math.ceil(share * slowest.samples)
+        if all(_stands_for_the_pass(each, samples) for each in entrants):
+            return samples
+        if time.perf_counter() > end:
+            # A pass that could not even be clocked to its end can only be timed in part.
+            return samples if total > 4 * seconds else None
+        share *= _GROWTH
+    return None

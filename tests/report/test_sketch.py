@@ -7,7 +7,7 @@ import pytest
 
 import pipeline_checks as pc
 from pipeline_checks.report import publishing
-from pipeline_checks.report.captions import caption
+from pipeline_checks.report.page import caption
 
 SIZE = 200
 X = np.random.default_rng(0).random((SIZE, 6))

@@ -29,8 +29,11 @@ from pipeline_checks.loaders.adapter import (
 from pipeline_checks.loaders.origin import Trace
 from pipeline_checks.loaders.probe import Probe
 from pipeline_checks.loaders.tensorflow import diagnosis, functions, private, stages
-from pipeline_checks.loaders.tensorflow.errors import with_sample_name, without_boilerplate
-from pipeline_checks.loaders.tensorflow.probe import DatasetProbe
+from pipeline_checks.loaders.tensorflow.probe import (
+    DatasetProbe,
+    with_sample_name,
+    without_boilerplate,
+)
 from pipeline_checks.loaders.tensorflow.reading import Bundler, TensorFlowFeed
 from pipeline_checks.loaders.tensorflow.recipe import Recipe
 from pipeline_checks.loaders.tensorflow.shortcuts import (

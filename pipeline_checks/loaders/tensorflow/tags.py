@@ -1,4 +1,4 @@
-"""The tags that a traced copy's elements carry: `(tags, element)`, where the tags hold its ids."""
+"""What a traced copy's elements carry, `(tags, element)`, and the stored rows that tags name."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.util import structure
+from tensorflow.python.util import nest
 
-from pipeline_checks.loaders.origin import ROW_BITS, STORE_SHIFT, Origin, Trace
+from pipeline_checks.loaders.origin import ROW_BITS, STORE_SHIFT, Column, Origin, Trace
 
 Dataset = tf.data.Dataset
 ROW, STORED, ZIPPED = "row", "stored", "zipped "
@@ -113,3 +114,22 @@ def renumbering(first_store: int, with_stored: bool) -> Callable[..., Any]:
         return {ROW: tags[ROW] + (first_store << STORE_SHIFT), **stored}, element
 
     return as_written(renumber)
+
+
+def columns_of(arrays: Any) -> dict[str, Column]:
+    """Each array under a name that says whether it is a label."""
+    return {
+        f"label_{path}" if path[:1] == (1,) else "_".join(map(str, path)): _column(leaf)
+        for path, leaf in nest.flatten_with_tuple_paths(arrays)
+    }
+
+
+def _column(leaf: Any) -> Column:
+    if leaf.dtype in (tf.string, tf.bfloat16):
+        return lambda rows: tf.gather(leaf, rows).numpy()
+    return lambda rows: np.asarray(memoryview(leaf)).take(rows, axis=0)
+
+
+def range_column(dataset: Any) -> Column:
+    start, step = int(dataset._start), int(dataset._step)
+    return lambda rows: start + step * rows

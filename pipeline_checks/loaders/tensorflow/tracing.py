@@ -23,7 +23,6 @@ from pipeline_checks.core.scope import Scope
 from pipeline_checks.loaders import state
 from pipeline_checks.loaders.origin import MOST_FILES, MOST_STORES, ROW_BITS, Origin, Pairing, Store
 from pipeline_checks.loaders.tensorflow import functions, pairings, private, stages
-from pipeline_checks.loaders.tensorflow.columns import columns_of, range_column
 from pipeline_checks.loaders.tensorflow.private import Node
 from pipeline_checks.loaders.tensorflow.stages import Chain
 from pipeline_checks.loaders.tensorflow.tags import (
@@ -34,10 +33,12 @@ from pipeline_checks.loaders.tensorflow.tags import (
     TracedCopy,
     as_written,
     call,
+    columns_of,
     counting,
     one_of,
     one_tag_per_row,
     parallelism,
+    range_column,
     renumbering,
     untagged,
     with_fingerprints,

@@ -29,8 +29,7 @@ from pipeline_checks.loaders.probe import Probe
 from pipeline_checks.loaders.python import cannot_end
 from pipeline_checks.loaders.torch import diagnosis
 from pipeline_checks.loaders.torch.probe import LoaderProbe
-from pipeline_checks.loaders.torch.shortcuts import IdsCopy, SampleCopy
-from pipeline_checks.loaders.torch.tracing import TracedCopy, base_of, can_copy
+from pipeline_checks.loaders.torch.tracing import IdsCopy, SampleCopy, TracedCopy, base_of, can_copy
 
 
 def _values(leaf: Any) -> Any:

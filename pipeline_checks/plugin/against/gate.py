@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import pickle
 import shutil
 import tempfile
 import time
@@ -10,18 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 
+from pipeline_checks.checks.observed import Observed
+from pipeline_checks.checks.same_data import Side, different_data
+from pipeline_checks.checks.same_data.differences import Tolerance
 from pipeline_checks.core import events
 from pipeline_checks.core.display import listing, one_line, rate
+from pipeline_checks.core.faults import Symptom
 from pipeline_checks.core.findings import Finding, PipelineAssertionError
-from pipeline_checks.plugin.against import checkout, command, copies, data, links
+from pipeline_checks.plugin.against import checkout, copies, links, process
 from pipeline_checks.plugin.against.process import EndedError, Process
 from pipeline_checks.plugin.changes import Changes
-from pipeline_checks.timing.cutting import Entrant
 from pipeline_checks.timing.load import Round
 from pipeline_checks.timing.results import FIRST_PASS, slowdown_settled, undecided
-from pipeline_checks.timing.rounds import Race
+from pipeline_checks.timing.rounds import Entrant, Race
 from pipeline_checks.timing.runner import Runner
 
 _PATIENCE_SECONDS = 300
@@ -117,7 +123,7 @@ class AtRef:
             events.publish(changes)
             changes.enforce()
         if self._other_data and self._item.config.option.pipeline_same_data:
-            data.enforce(self._other_data)
+            enforce(self._other_data)
 
     def _race(
         self, runners: Mapping[str, Runner], tolerance: float, max_seconds: float
@@ -136,7 +142,7 @@ class AtRef:
                 state = "new" if name in runners else "gone"
                 events.note(f"not compared: {name!r} is {state} since {label}.")
             elif not name.endswith(FIRST_PASS) and (
-                found := data.difference(name, runners[name], self._process, label)
+                found := difference(name, runners[name], self._process, label)
             ):
                 events.publish({"kind": "note", "notes": str(found).split("\n")})
                 self._other_data.append(found)
@@ -178,7 +184,7 @@ class AtRef:
                 fix = "install the project again, or install it with pip install -e."
                 raise PipelineAssertionError([Finding("undecided", message, fix)])
         scratch = Path(tempfile.mkdtemp(dir=made.scratch, prefix=""))
-        orders, cwd = command.orders(self._item, made)
+        orders, cwd = process.orders(self._item, made)
         orders["arguments"].append(f"--basetemp={scratch / 'tmp'}")
         orders |= {
             "test": self._test,
@@ -203,3 +209,39 @@ class AtRef:
                 "version, and a change there was not timed."
             )
             events.note(message)
+
+
+def difference(name: str, runner: Runner, process: Process, label: str) -> Finding | None:
+    """Its code is `undecided` where the data is random, or too long to be read."""
+    ours, theirs = runner.signature(), process.ask("signature", variant=name)["signature"]
+    if ours is None or theirs is None:
+        message = f"the data of {name!r} was not compared with {label}: a pass outlasts the budget."
+        return Finding("undecided", message, "raise max_seconds, or time a part of the data.")
+    if ours and ours == theirs:
+        return None
+    if runner.keyed and ours and theirs:
+        message = f"{name!r} delivers samples with other keys than at {label}."
+        return Finding("different-data", message, _FIX)
+
+    def at_ref() -> Observed:
+        file = process.scratch / "recording"
+        process.ask("observe", variant=name, file=str(file))
+        return Observed(pickle.loads(file.read_bytes()))
+
+    new, old = Side(repr(name), runner.observe(), runner.observe), Side(label, at_ref(), at_ref)
+    with np.errstate(all="ignore"):
+        found = different_data(new, old, Tolerance(), ordered=False)
+    if found and found.symptom == Symptom.RANDOM_CONTENT and len(new.content) == len(old.content):
+        message = f"the data of {name!r} cannot be compared with {label}."
+        return dataclasses.replace(found, code="undecided", message=message)
+    return found and dataclasses.replace(found, fix=found.fix or _FIX, examples=())
+
+
+_FIX = "if the change is not meant, find the stage that treats the samples differently."
+
+
+def enforce(differences: list[Finding]) -> None:
+    if sure := [each for each in differences if each.code != "undecided"]:
+        raise PipelineAssertionError(sure)
+    for each in differences:
+        undecided(each)

@@ -16,8 +16,7 @@ from pipeline_checks.loaders.tensorflow.stages import BATCHING, DEVICE, SHUFFLIN
 from pipeline_checks.timing.runner import Runner
 from pipeline_checks.timing.stages.advice import timer
 from pipeline_checks.timing.stages.result import Profile, Stage, best_times
-from pipeline_checks.timing.stages.rewrites import REWRITES
-from pipeline_checks.timing.stages.trials import Trials
+from pipeline_checks.timing.stages.trials import REWRITES, Trials
 
 _ONE_FOR_ONE = {"map", "prefetch", "cache", "repeat", "take", "zip", "snapshot", *DEVICE}
 _COUNTING_SECONDS = 1.0

@@ -1,19 +1,173 @@
-"""Tries the rewrites of a tf.data pipeline on the first samples of its data."""
+"""The rewrites of a tf.data pipeline that are worth a try, and trying them on its first samples."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
-from pipeline_checks.loaders.tensorflow import functions, stages
-from pipeline_checks.loaders.tensorflow.recipe import Recipe, Step
-from pipeline_checks.timing.stages import advice
-from pipeline_checks.timing.stages.rewrites import REWRITES
+import tensorflow as tf
 
+from pipeline_checks.core.display import listing
+from pipeline_checks.loaders.tensorflow import functions, private, stages
+from pipeline_checks.loaders.tensorflow.recipe import Recipe, Step, function_of
+from pipeline_checks.loaders.tensorflow.tags import as_written
+from pipeline_checks.timing.stages import advice
+
+Rewritten = tuple[Recipe, str] | None
+IsFixed = Callable[[Step], bool]
+"""Whether a step is proved to treat an element alike in every pass."""
+_PER_ELEMENT = ("map", "filter", "ignore_errors")
+_EXPANDING = ("flat_map", "interleave", "unbatch")
+_CACHE = Step("cache", "cache()", lambda data: data.cache())
+_SHUFFLE_ALL = Step("shuffle", "shuffle(all)", lambda data: data.shuffle(data.cardinality()))
+_LARGER = 4
 _CHECKED_SAMPLES = 256
+
+
+def parallel_map(recipe: Recipe, _: IsFixed) -> Rewritten:
+    def parallel(step: Step) -> Step:
+        if step.kind not in ("map", "interleave") or not step.node or stages.parallel(step.node):
+            return step
+        stage = step.node.dataset
+        lengths = (stage._cycle_length, stage._block_length) if step.kind == "interleave" else ()
+
+        def apply(data: tf.data.Dataset) -> tf.data.Dataset:
+            function, calls = function_of(stage._map_func), tf.data.AUTOTUNE
+            return getattr(data, step.kind)(function, *lengths, num_parallel_calls=calls)
+
+        label = f"{step.label[:-1]}, AUTOTUNE)".replace("(, ", "(")
+        return (
+            step
+            if "AUTOTUNE" in step.label
+            else dataclasses.replace(step, label=label, apply=apply)
+        )
+
+    steps = list(map(parallel, recipe.steps))
+    changed = listing(old.label for old, new in zip(recipe.steps, steps) if old is not new)
+    words = f"give {changed} num_parallel_calls=tf.data.AUTOTUNE."
+    return (recipe.with_steps(steps), words) if changed else None
+
+
+def batch_before_map(recipe: Recipe, is_fixed: IsFixed) -> Rewritten:
+    """The user's function is traced again, for batches. The data shows whether it takes them."""
+    if "batch" not in recipe.kinds:
+        return None
+    at = recipe.kinds.index("batch")
+    earlier = [n for n in range(at) if recipe.kinds[n] not in ("shuffle", "repeat", "prefetch")]
+    step = recipe.steps[earlier[-1]] if earlier else None
+    if not (step and step.kind == "map" and step.node and is_fixed(step)):
+        return None
+    function = step.node.function.python
+    moved = Step("map", step.label.replace(", AUTOTUNE", ""), lambda data: data.map(function))
+    before = [each for each in recipe.steps[: at + 1] if each is not step]
+    words = f"call batch() before {moved.label}, which works on whole batches as it is."
+    return recipe.with_steps(before, [moved], recipe.steps[at + 1 :]), words
+
+
+def _cacheable(recipe: Recipe, is_fixed: IsFixed) -> tuple[list[Step], list[Step], list[Step]]:
+    """The steps that can go before a cache, those that must move behind it, and the rest."""
+    before, moved, waiting = list[Step](), list[Step](), list[Step]()
+    for step in recipe.steps:
+        if step.kind in ("shuffle", "repeat", "prefetch"):
+            waiting.append(step)
+        elif step.kind in _PER_ELEMENT and is_fixed(step):
+            before, moved, waiting = [*before, step], [*moved, *waiting], []
+        elif step.kind in _EXPANDING and is_fixed(step):
+            # A shuffle of files cannot move. The cached samples get one of their own instead.
+            moved = [
+                _SHUFFLE_ALL if each.kind == "shuffle" else each for each in (*moved, *waiting)
+            ]
+            before, waiting = [*before, step], []
+        elif step.kind in ("take", "skip", "shard", "batch") and not (moved or waiting):
+            before.append(step)
+        else:
+            break
+    rest = list(recipe.steps[len(before) + len(moved) :])
+    if _SHUFFLE_ALL in moved:
+        moved = [_SHUFFLE_ALL, *(each for each in moved if each.kind != "shuffle")]
+    return before, moved, rest
+
+
+def _cached(recipe: Recipe, is_fixed: IsFixed, moving: bool) -> Rewritten:
+    upstream = list(stages.upstream(recipe.source.node)) if recipe.source.node else []
+    if "cache" in (*recipe.kinds, *(node.kind for node in upstream)) or not is_fixed(recipe.source):
+        return None
+    before, moved, rest = _cacheable(recipe, is_fixed)
+    works = any(step.kind in (*_PER_ELEMENT, *_EXPANDING) for step in before)
+    if not (works or recipe.source.kind in stages.FILES):
+        return None
+    if moving != any(step.kind == "shuffle" for step in moved):
+        return None
+    last = (before or [recipe.source])[-1].label
+    words = (
+        f"move {last} and a cache() ahead of the shuffle"
+        if moving
+        else f"call cache() after {last}"
+    )
+    words += ", if its output fits in memory. The gain is from the second pass on."
+    return recipe.with_steps(before, [_CACHE], moved, rest), words
+
+
+def cache(recipe: Recipe, is_fixed: IsFixed) -> Rewritten:
+    return _cached(recipe, is_fixed, moving=False)
+
+
+def cache_before_shuffle(recipe: Recipe, is_fixed: IsFixed) -> Rewritten:
+    return _cached(recipe, is_fixed, moving=True)
+
+
+def no_slicing(recipe: Recipe, _: IsFixed) -> Rewritten:
+    node, kinds = recipe.source.node, recipe.kinds
+    if not node or node.kind != "from_tensor_slices" or "batch" not in kinds:
+        return None
+    at = kinds.index("batch") + 1
+    if not {"shuffle", "repeat", "batch", "take", "skip", "shard"}.issuperset(kinds[:at]):
+        return None
+    arrays, size = private.source_arrays(node.dataset), stages.cardinality(node)
+    gather = as_written(lambda rows: tf.nest.map_structure(lambda x: tf.gather(x, rows), arrays))
+    source = Step("range", f"range({size})", lambda _: tf.data.Dataset.range(size))
+    step = Step("map", "map(gather)", lambda data: data.map(gather))
+    words = (
+        "from_tensor_slices cuts out every row and batch joins them again. Shuffle and batch the "
+        "indices, and tf.gather the rows."
+    )
+    steps = recipe.steps[:at], [step], recipe.steps[at:]
+    return dataclasses.replace(recipe, source=source).with_steps(*steps), words
+
+
+def larger_batches(recipe: Recipe, _: IsFixed) -> Rewritten:
+    step = next((each for each in recipe.steps if each.kind == "batch"), None)
+    if not (step and step.node) or {"take", "skip"} & set(recipe.kinds):
+        return None
+    size, drop = _LARGER * step.node.settings["batch_size"], step.node.settings["drop_remainder"]
+    larger = Step("batch", f"batch({size})", lambda data: data.batch(size, drop))
+    words = "most of the time is Python's cost per batch; use larger ones if training allows."
+    return recipe.with_steps(larger if each is step else each for each in recipe.steps), words
+
+
+def prefetch(recipe: Recipe, _: IsFixed) -> Rewritten:
+    if "prefetch" in recipe.kinds or (not recipe.steps and recipe.source.kind in stages.DEVICE):
+        return None
+    step = Step("prefetch", "prefetch(AUTOTUNE)", lambda data: data.prefetch(tf.data.AUTOTUNE))
+    words = (
+        "end with prefetch(tf.data.AUTOTUNE). The gain is for a step that takes as long as a batch."
+    )
+    return recipe.with_steps(recipe.steps, [step]), words
+
+
+REWRITES: dict[str, Callable[[Recipe, IsFixed], Rewritten]] = {
+    "no-slicing": no_slicing,
+    "parallel-map": parallel_map,
+    "cache": cache,
+    "cache-before-shuffle": cache_before_shuffle,
+    "batch-before-map": batch_before_map,
+    "larger-batches": larger_batches,
+    "prefetch": prefetch,
+}
+"""In the order in which they are combined."""
 
 
 def _limited(recipe: Recipe, samples: int) -> Recipe:
