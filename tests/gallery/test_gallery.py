@@ -1,4 +1,4 @@
-"""Every gallery fault is real, the audit names it, and the audit is silent on its fix."""
+"""Every gallery fault is real, the audit names it alone, and the audit is silent on its fix."""
 
 from pathlib import Path
 
@@ -35,7 +35,9 @@ def test_symptom_is_gone_from_the_fix(case, tmp_path):
 def test_audit_names_the_fault(case, tmp_path):
     patience = {"timeout": 1} if case.fault == "stalls" else {}
     report = pc.audit(**case.broken(tmp_path), **patience)
-    assert case.fault in [finding.code for finding in report.findings], str(report)
+    said = [each.title for each in (*report.findings, *report.warnings)]
+    assert said == [case.fault], str(report)
+    assert all(finding.location for finding in report.findings)
 
 
 @every_case
