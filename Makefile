@@ -5,8 +5,9 @@ BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install
 OLDEST = "tensorflow==2.16.*" "numpy==1.26.*" "pytest==8.1.*" "pyarrow==24.*"
 
-QUICK = tests/loaders tests/api tests/checks tests/tracing tests/values tests/test_help.py \
-	tests/recording/test_leaves.py tests/recording/test_stored.py tests/recording/test_structures.py
+QUICK = tests/checks tests/recording/test_stored.py tests/recording/test_wide.py \
+	tests/timing/test_statistics.py tests/report/test_sketch.py \
+	$(patsubst %,tests/api/test_%.py,arguments bad_input coverage order same_data)
 
 .PHONY: demo quick test lint bench test-oldest test-newest
 
@@ -14,7 +15,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m pytest tests/demo
 
 quick:
-	$(MAKE) test ARGS='$(QUICK)'
+	$(MAKE) test ARGS='-m "not framework" $(QUICK)'
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

@@ -2,7 +2,6 @@
 
 import functools
 
-import keras
 import numpy as np
 import pytest
 
@@ -12,7 +11,10 @@ from tests.support import batches, codes, failure, table
 X, Y = table(200)
 
 
+@pytest.mark.framework
 def test_arrays_are_split_and_batched_as_fit_does():
+    import keras
+
     class Spy(keras.Model):
         def call(self, x):
             seen.append(np.asarray(x))

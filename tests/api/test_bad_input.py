@@ -3,7 +3,6 @@ import traceback
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import pipeline_checks as pc
 from tests.support import batches, fails, table
@@ -43,8 +42,11 @@ def breaks():
     raise KeyError("no such file")
 
 
+@pytest.mark.framework
 @every_assertion
 def test_empty_spent_and_endless(check):
+    import tensorflow as tf
+
     fails("empty", check, [])
     fails("empty", check, tf.data.Dataset.from_tensor_slices((X, Y)).batch(20).take(0))
     spent = batches((X, Y))(0)
@@ -141,7 +143,10 @@ def test_endless_is_also_seen_without_proof():
     assert "the same 200 samples" in fails("never-ends", pc.assert_healthy, cycle).message
 
 
+@pytest.mark.framework
 def test_a_long_finite_pipeline_is_not_called_endless():
+    import tensorflow as tf
+
     def answers():
         rng = np.random.default_rng(0)
         return (rng.integers(0, 2, (8, 3)) for _ in range(3000))

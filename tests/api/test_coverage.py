@@ -2,7 +2,6 @@ import pickle
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import pipeline_checks as pc
 from pipeline_checks.checks import tally
@@ -63,7 +62,10 @@ def test_a_repeat_in_place_of_a_sample_with_only_a_size():
     assert "pass source= or key=" in found.fix
 
 
+@pytest.mark.framework
 def test_identical_rows_in_the_source_are_no_fault():
+    import tensorflow as tf
+
     x, y = np.concatenate([X, X[:60]]), np.concatenate([Y, Y[:60]])
     covers(batches((x, y)), source=(x, y))
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(260, seed=0)
@@ -75,7 +77,10 @@ def test_identical_rows_in_the_source_are_no_fault():
     fails("duplicate-samples", covers, drawn, size=200)
 
 
+@pytest.mark.framework
 def test_tf_data_brings_its_own_source_and_size():
+    import tensorflow as tf
+
     dataset = tf.data.Dataset.from_tensor_slices((X, Y))
     covers(dataset.batch(64))
     dropping = dataset.batch(64, drop_remainder=True)

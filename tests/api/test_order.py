@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import pipeline_checks as pc
 from tests.support import batches, codes, fails, permutation, table
@@ -9,7 +8,10 @@ X, Y = table()
 differs = pc.assert_shuffle_differs_per_epoch
 
 
+@pytest.mark.framework
 def test_the_failure_has_the_documented_form():
+    import tensorflow as tf
+
     dataset = tf.data.Dataset.from_tensor_slices(np.arange(6000)).shuffle(6000).cache().batch(128)
     with pytest.raises(pc.PipelineAssertionError) as caught:
         differs(dataset)
@@ -25,7 +27,10 @@ def test_the_failure_has_the_documented_form():
     assert [entry.path.name for entry in caught.traceback] == ["test_order.py"]
 
 
+@pytest.mark.framework
 def test_order_faults_are_told_apart():
+    import tensorflow as tf
+
     differs(batches((X, Y)))
     fails("frozen-shuffle", differs, batches((X, Y), lambda _: permutation(200)(0)))
     fails("unshuffled", differs, tf.data.Dataset.from_tensor_slices((X, Y)).batch(20))
@@ -41,7 +46,10 @@ def test_an_order_that_freezes_from_the_second_epoch():
     assert "epochs 2 and 3" in fails("frozen-shuffle", differs, late).message
 
 
+@pytest.mark.framework
 def test_a_frozen_stream_whose_epochs_do_not_fit_its_passes():
+    import tensorflow as tf
+
     rows = tf.data.Dataset.from_tensor_slices((X, Y))
     frozen = rows.shuffle(200, seed=0, reshuffle_each_iteration=False).repeat().batch(32)
     fails("frozen-shuffle", differs, frozen, steps_per_epoch=7)
@@ -76,8 +84,11 @@ def test_new_content_does_not_pass_for_a_new_order():
     assert "key=" in fails("undecided", differs, noise).fix
 
 
+@pytest.mark.framework
 @pytest.mark.parametrize("buffer", [2, 100, 600])
 def test_a_small_buffer_is_not_well_shuffled(buffer):
+    import tensorflow as tf
+
     rows = tf.data.Dataset.from_tensor_slices(table(2000))
     found = fails("weak-shuffle", pc.assert_well_shuffled, rows.shuffle(buffer, seed=0).batch(32))
     assert (found.stage, "shuffle(2000)" in found.fix) == (f"shuffle({buffer})", True)
@@ -97,7 +108,10 @@ def test_mixing_without_a_source():
     assert codes(batches((x, np.sort(y)), nearby)) == ["weak-shuffle"]
 
 
+@pytest.mark.framework
 def test_stable():
+    import tensorflow as tf
+
     pc.assert_stable(batches((X, Y), lambda _: range(200)))
     assert "another order" in fails("unstable-eval", pc.assert_stable, batches((X, Y))).message
 
@@ -109,7 +123,10 @@ def test_stable():
     pc.assert_stable(tf.data.Dataset.from_tensor_slices(X).repeat().batch(30), steps_per_epoch=3)
 
 
+@pytest.mark.framework
 def test_reproducible():
+    import tensorflow as tf
+
     def build(seed):
         return lambda: tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(200, seed).batch(20)
 

@@ -79,6 +79,7 @@ def test_padding_to_other_lengths_and_text():
         pc.assert_same_data(padded(6, word="b"), padded(20))
 
 
+@pytest.mark.framework
 def test_across_frameworks_with_swapped_channels():
     tf, torch = pytest.importorskip("tensorflow"), pytest.importorskip("torch")
     data = tf.data.Dataset.from_tensor_slices(PICTURES).shuffle(60).batch(7)
@@ -87,6 +88,7 @@ def test_across_frameworks_with_swapped_channels():
         pc.assert_same_data(torch.utils.data.DataLoader(PICTURES[..., ::-1].copy(), 10), data)
 
 
+@pytest.mark.framework
 def test_a_random_stage_is_reported_as_such():
     tf = pytest.importorskip("tensorflow")
     data = tf.data.Dataset.from_tensor_slices(PICTURES)

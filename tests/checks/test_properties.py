@@ -7,7 +7,7 @@ import os
 from collections import Counter
 
 import numpy as np
-import tensorflow as tf
+import pytest
 from hypothesis import HealthCheck, given, note, settings, strategies as st
 
 import pipeline_checks as pc
@@ -108,6 +108,7 @@ def test_the_audit_names_the_planted_fault(drawn):
     assert codes(pipeline, source=source, batched=True) == expected[fault]
 
 
+@pytest.mark.framework
 @settings(seeded, max_examples=seeded.max_examples // 5)
 @given(
     st.integers(8, 200),
@@ -116,6 +117,8 @@ def test_the_audit_names_the_planted_fault(drawn):
     st.integers(1, 1000),
 )
 def test_any_order_of_tf_data_stages(n, size, stages, seed):
+    import tensorflow as tf
+
     n += 2 * size
     dataset = tf.data.Dataset.from_tensor_slices(np.random.default_rng(seed).normal(size=(n, 4)))
     for stage in stages:

@@ -52,6 +52,7 @@ def test_the_audit_of_a_table_takes_less_than_thrice_its_size():
     assert peak < 3 * values.nbytes
 
 
+@pytest.mark.framework
 @pytest.mark.parametrize("drop_remainder", [False, True])
 @pytest.mark.parametrize("wide", [False, True])
 def test_stored_rows_are_recorded_as_the_pipeline_delivers_them(drop_remainder, wide):
