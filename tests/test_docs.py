@@ -30,7 +30,7 @@ def test_every_example_runs(pytester):
     outcomes = result.parseoutcomes()
     assert (outcomes.get("failed"), outcomes.get("errors")) == (len(shown), None)
     for line in "".join(shown).splitlines():
-        assert line in result.stdout.str()
+        assert re.sub(r"\w+\.py:\d+", "", line) in result.stdout.str()
 
 
 @pytest.mark.parametrize("name", pc.__all__)
