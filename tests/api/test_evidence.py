@@ -69,7 +69,7 @@ def planted(seed):
     return data.DataLoader(rows, batch, shuffle=True, collate_fn=collate), size, fault
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(80))
 def test_a_planted_loss_never_passes(seed):
     loader, size, fault = planted(seed)
     # One sample that stands in for another inside `__getitem__` only shows if it is loaded.

@@ -22,7 +22,7 @@ def test_the_failure_has_the_documented_form():
         "                                         ^^^^^^^\n"
         "  cache() stores the first epoch's order and replays it.\n"
         "  Fix: call cache() before shuffle().\n"
-        "  At: tests/api/test_order.py:13"
+        f"  At: {caught.value.findings[0].location}"
     )
     assert [entry.path.name for entry in caught.traceback] == ["test_order.py"]
 

@@ -56,7 +56,7 @@ def test_results_reach_the_controller_and_unchecked_items_its_summary(project, w
 
 STUCK = """
 import pathlib, threading, time
-from pipeline_checks.recording import deadline
+from pipeline_checks.reading import deadline
 
 def test_stuck():
     # Like a reader in native code, this thread would keep the interpreter from exiting.

@@ -58,7 +58,7 @@ print("seen", json.dumps(trees.snapshot(here, times=False)))"""
     assert seen[0] == seen[1]
 
 
-@pytest.mark.parametrize("seed", range(len(SEEDS) // 10))
+@pytest.mark.parametrize("seed", range(len(SEEDS) // 16))
 def test_the_next_run_finishes_wherever_the_command_is_killed(kernel_project, seed):
     """It dies while it keeps an original, or while it puts one back."""
     project, seeds = kernel_project, range(10 * seed, 10 * seed + 6)

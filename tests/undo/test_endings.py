@@ -16,6 +16,12 @@ log = open("metrics.csv", "w")
 
 
 @pytest.fixture
+def project(kernel_project):
+    """Putting files back is the same however their writes were seen."""
+    return kernel_project
+
+
+@pytest.fixture
 def before(project):
     project.write(**{"out__best.pt": "trained", "metrics.csv": "0.99"})
     return project.state()

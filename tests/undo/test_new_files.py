@@ -9,6 +9,12 @@ DOWNLOAD = "os.makedirs('data/raw'); Path('data/raw/x.npy').write_text('rows')\n
 DOWNLOADED = ["data", "data/raw", "data/raw/x.npy"]
 
 
+@pytest.fixture
+def project(kernel_project):
+    """The rules are the same however the writes were seen."""
+    return kernel_project
+
+
 def new(project, code):
     before = project.state()
     project.run(code)
