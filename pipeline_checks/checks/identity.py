@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline_checks.checks import chance
 from pipeline_checks.checks.tally import among, distinct, signature, tally
+from pipeline_checks.loaders.fingerprint import combine
 from pipeline_checks.recording.epochs import ALL_LEAVES, Epoch
 from pipeline_checks.recording.information import Information
 from pipeline_checks.recording.layout import Path
@@ -205,8 +206,8 @@ class _Inference:
         )
 
     def _tells_apart(self, paths: list[Path]) -> bool:
-        leaves = self._recording.leaves
-        chosen = (leaf for path, leaf in leaves.items() if {path, ALL_LEAVES} & set(paths))
+        leaves, wanted = self._recording.leaves, set(paths)
+        chosen = (leaf for path, leaf in leaves.items() if {path, ALL_LEAVES} & wanted)
         return Information(self._first.kept).tells_apart(chosen, self._first.samples)
 
     def _inputs_have_no_batch_axis(self) -> bool:
@@ -219,9 +220,13 @@ class _Inference:
         return _recurring([epoch.of(paths) for epoch in self._epochs])
 
     def _grown(self, chosen: list[Path], least: float) -> list[Path]:
-        for path in self._paths:
-            if path not in chosen and self._recurrence([*chosen, path]) >= least:
-                chosen = [*chosen, path]
+        """With each further leaf that leaves so large a share of the samples recurring."""
+        chosen, so_far = list(chosen), [[e.of(chosen)] if chosen else [] for e in self._epochs]
+        for path in [path for path in self._paths if path not in chosen]:
+            ids = [combine([*earlier, e.of([path])]) for earlier, e in zip(so_far, self._epochs)]
+            if _recurring(ids) >= least:
+                chosen.append(path)
+                so_far = [[each] for each in ids]
         return chosen
 
     def _before_transforms(self) -> Identity | None:

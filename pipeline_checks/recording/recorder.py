@@ -37,7 +37,8 @@ from pipeline_checks.recording.summaries.table import Table, TableColumn
 _CHUNK_BYTES = 1 << 19  # a chunk of this size stays in the processor's cache
 _CHUNK_SAMPLES = 8192
 _SAMPLES_TO_JUDGE_UNIQUENESS = 512
-_BYTES_TO_JUDGE_UNIQUENESS = 1 << 23
+_BYTES_TO_JUDGE_UNIQUENESS = 1 << 21
+_BYTES_TO_CONFIRM_IDS = 1 << 24  # 27 pictures of 224 x 224 floats
 _RECENT_SAMPLES = 200_000
 
 
@@ -181,13 +182,14 @@ class Recorder:
         )
         expected = None if plan.seconds or plan.steps_per_epoch else structure.size
         room = _SAMPLES_TO_JUDGE_UNIQUENESS, _BYTES_TO_JUDGE_UNIQUENESS
+        # Where the user's code loads each index, two epochs' samples must bear the ids out.
+        confirms_ids = bool(self.origin and any(store.guessed for store in self.origin.stores))
+        room = (room[0], _BYTES_TO_CONFIRM_IDS) if confirms_ids else room
         if plan.keeps_values:
             self._statistics = Statistics(leaves, plan.detail == "ranges", not structure.unchanged)
             room = plan.most_samples, plan.sample_bytes
             self._splits = SplitSummaries(leaves) if plan.compares_splits else None
-        self._reservoir = Reservoir(
-            *room, expected, epochs=plan.keeps_values or not structure.unchanged
-        )
+        self._reservoir = Reservoir(*room, expected, epochs=plan.keeps_values or confirms_ids)
 
     def _sort_leaves(self) -> None:
         """The first chunk shows which leaves are constants, and which are columns of a table."""

@@ -104,6 +104,11 @@ def table(columns, rows):
     return epoch, source
 
 
+def beside_noise(epoch):
+    rng = np.random.default_rng(0)
+    return lambda number: ({**batch, "noise": rng.random((250, 8))} for batch in epoch(number))
+
+
 def ranks(count):
     x = np.random.default_rng(0).normal(size=(2000 * count, 8))
     return [np.split(part, 20) for part in np.split(x, count)]
@@ -112,6 +117,7 @@ def ranks(count):
 GROWING = {
     "columns": lambda n: {"pipeline": table(100 * n, 2000)[0]},
     "columns, with source=": lambda n: dict(zip(("pipeline", "source"), table(100 * n, 2000))),
+    "columns, beside a random leaf": lambda n: {"pipeline": beside_noise(table(100 * n, 2000)[0])},
     "rows": lambda n: dict(zip(("pipeline", "source"), table(20, 20_000 * n))),
     "epochs": lambda n: {"pipeline": table(20, 5000)[0], "epochs": 5 * n},
     "shards": lambda n: {"shards": ranks(8 * n), "role": "eval", "size": 16_000 * n},
