@@ -148,7 +148,7 @@ class Observed:
     def loads_by_index(self) -> bool:
         """Whether the user's own code turns each index into a sample, and so could take another."""
         origin = self.recording.epochs[0].origin
-        return origin is not None and any(store.guessed for store in origin.stores)
+        return origin is not None and origin.is_guessed
 
     @property
     def why_not_traced(self) -> str:

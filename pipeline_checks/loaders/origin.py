@@ -98,6 +98,11 @@ class Origin:
     """The ids that the pipeline is given, in their stored order, if not simply all the rows."""
     pairings: Sequence[Pairing] = ()
 
+    @property
+    def is_guessed(self) -> bool:
+        """Whether the user's own code turns the rows of any store into samples."""
+        return any(store.guessed for store in self.stores)
+
     def expected(self) -> np.ndarray | None:
         """The ids that the pipeline is given, in their stored order, if they can be listed."""
         if self.order is not None:

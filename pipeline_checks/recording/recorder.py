@@ -183,7 +183,7 @@ class Recorder:
         expected = None if plan.seconds or plan.steps_per_epoch else structure.size
         room = _SAMPLES_TO_JUDGE_UNIQUENESS, _BYTES_TO_JUDGE_UNIQUENESS
         # Where the user's code loads each index, two epochs' samples must bear the ids out.
-        confirms_ids = bool(self.origin and any(store.guessed for store in self.origin.stores))
+        confirms_ids = bool(self.origin and self.origin.is_guessed)
         room = (room[0], _BYTES_TO_CONFIRM_IDS) if confirms_ids else room
         if plan.keeps_values:
             self._statistics = Statistics(leaves, plan.detail == "ranges", not structure.unchanged)

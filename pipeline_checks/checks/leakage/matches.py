@@ -191,7 +191,7 @@ def by_stored_inputs(a: Observed, b: Observed, loaded: Observed | None = None) -
         shared &= _beyond_chance(a, b, ours, theirs, bits)
     forms = [inputs.form if inputs else None for inputs in (here, there)]
     is_decisive = forms[0] == forms[1] and not any(always_new(each, _stored) for each in (a, b))
-    guessed = any(store.guessed for x in (a, b) if x.origin for store in x.origin.stores)
+    guessed = any(x.origin.is_guessed for x in (a, b) if x.origin)
     is_data = forms[0] == "files" or (None not in forms and not guessed)
     return _confirmed(a, b, Match(ours, theirs, shared, is_decisive, True, is_data))
 
