@@ -62,7 +62,7 @@ class _Audit:
         self._budget = budget
         self.results: list[tuple[str, Result]] = []
         self.shown: list[tuple[str, Observed]] = []
-        self._decided, self._open = set[str](), set[str]()
+        self._outcome = Outcome()
 
     def add(self, name: str, results: Iterable[Result], *pipelines: Observed) -> None:
         found = located(quietly(results, self._budget), *pipelines)
@@ -72,12 +72,7 @@ class _Audit:
         """For a check of several pipelines, which says itself what it leaves open."""
         before = len(self.results)
         self.add("", results, *of)
-        is_open = any(isinstance(result, Unchecked) for _, result in self.results[before:])
-        (self._open if is_open else self._decided).update(codes)
-
-    def _count(self, outcome: Outcome) -> None:
-        self._decided |= outcome.decided
-        self._open |= outcome.open
+        self._outcome.count(codes, (result for _, result in self.results[before:]))
 
     def _read(
         self, name: str, pipeline: Any, plan: Plan, check: Check, hints: Hints, role: Role
@@ -88,7 +83,7 @@ class _Audit:
             reason = "reading failed, so nothing else was checked."
             results = [*results, Unchecked("missing-samples", reason, "the mended pipeline")]
         if observed.recording.fault or any(each.code == "undecided" for each in results):
-            self._open.update(AUDIT_CODES)
+            self._outcome.open.update(AUDIT_CODES)
         self.results += [(name, result) for result in results]
         return observed
 
@@ -117,24 +112,18 @@ class _Audit:
         observed = self._read(name, pipeline, plan, run, hints, role)
         for judged, outcome in outcomes:
             if judged is observed:
-                self._count(outcome)
+                self._outcome.merge(outcome)
         if not self.shown:
             _labels_must_exist(observed)
         self.shown.append((name, observed))
         self.add(name, custom.findings(), observed)
-        self._decided.update(map(code_of, self._checks if observed.readable else ()))
+        self._outcome.decided.update(map(code_of, self._checks if observed.readable else ()))
         return observed
 
     def compare_splits(self, training: Sequence[Observed], validation: Observed) -> None:
         self.decide(["leakage"], checklist.leaks(training, validation), training[0], validation)
-        outcome = Outcome()
-        self.add(
-            "",
-            outcome.of(checklist.OF_TWO_SPLITS, training[0], validation),
-            training[0],
-            validation,
-        )
-        self._count(outcome)
+        both = training[0], validation
+        self.add("", self._outcome.of(checklist.OF_TWO_SPLITS, *both), *both)
 
     def report(self, ignored: Collection[str]) -> Report:
         findings = [r for _, r in self.results if isinstance(r, Finding) and r.code not in ignored]
@@ -147,9 +136,9 @@ class _Audit:
             for r in shown
         ]
         # What was left out as a consequence of another finding has not passed either.
-        not_passed = self._open | {result.code for _, result in self.results}
+        not_passed = self._outcome.open | {result.code for _, result in self.results}
         found = {result.code for result in shown if isinstance(result, Finding)}
-        return Report.of(shown, ignored, self.shown, (self._decided - not_passed) | found)
+        return Report.of(shown, ignored, self.shown, (self._outcome.decided - not_passed) | found)
 
     def _fail_without_a_batch(self) -> None:
         """An audit that got no batch must not pass, though the pipeline may only start slowly."""

@@ -63,6 +63,15 @@ class Outcome:
     decided: set[str] = field(default_factory=set)
     open: set[str] = field(default_factory=set)
 
+    def count(self, codes: Iterable[str], results: Iterable[Result]) -> None:
+        """A check has decided its codes unless it says itself that it leaves something open."""
+        is_open = any(isinstance(each, Unchecked) for each in results)
+        (self.open if is_open else self.decided).update(codes)
+
+    def merge(self, other: Outcome) -> None:
+        self.decided |= other.decided
+        self.open |= other.open
+
     def of(self, checks: Iterable[Check], *splits: Observed) -> Results:
         """Run checks on one pipeline, or on the training and the validation data."""
         first, runnable = splits[0], []
@@ -80,7 +89,6 @@ class Outcome:
                     yield Unchecked(check.codes[0], *lacking)
         for check in runnable:
             results = list(check.run(*splits))
-            is_open = any(isinstance(each, Unchecked) for each in results)
-            (self.open if is_open else self.decided).update(check.codes)
+            self.count(check.codes, results)
             is_of_values = check.needs.values and len(splits) == 1
             yield from sampled.in_the_sample(first, results) if is_of_values else results
