@@ -12,6 +12,7 @@ from pipeline_checks.core.display import listing, one_line
 from pipeline_checks.undo.keeper import is_own_output
 from pipeline_checks.undo.restore import Undone
 from pipeline_checks.undo.unseen import Snapshot
+from pipeline_checks.writes.change import with_folders
 
 
 def shown(path: str) -> str:
@@ -39,9 +40,7 @@ class ChangedFiles(NamedTuple):
             return cls(undone)
         known = {*undone.stayed, *undone.shared, *undone.failed}
         known |= {*undone.changed_by_another, *itertools.chain(*undone.changed_by_another.values())}
-        for path in list(known):
-            while (path := os.path.dirname(path)) not in known and path:
-                known.add(path)
+        known = {each for path in known for each in with_folders(path)}
         unseen = [p for p in snapshot.changes() if p not in known and not is_own_output(p)]
         return cls(undone, unseen, snapshot.is_whole)
 

@@ -19,7 +19,7 @@ import psutil
 from pipeline_checks.undo import processes
 from pipeline_checks.undo.journal import Entry, Journal, stamp_of
 from pipeline_checks.undo.original import Original, is_folder, lstat
-from pipeline_checks.writes.change import is_within, resolved
+from pipeline_checks.writes.change import is_within, resolved, with_folders
 
 ORIGINAL_SUFFIX = ".before-pipeline-checks"
 _LOCKS = (".lock", ".lockfile", ".pid")  # the process that would have removed one has been stopped
@@ -188,7 +188,7 @@ class Restorer:
         """The new paths from before the training, but for those that would be beside old ones."""
         mixed = set()
         for entry in (entry for entry in entries if entry.path in changed):
-            folder, *above = _with_folders(os.path.dirname(entry.path))
+            folder, *above = with_folders(os.path.dirname(entry.path))
             was_folder = bool(entry.original and entry.original.is_folder)
             mixed |= set() if was_folder and is_within(start, folder) else {folder}
             if not entry.stamp:  # a new file further up may mark the rearranging as done
@@ -203,7 +203,7 @@ class Restorer:
                 # The working folder holds unrelated things, so a new folder there is not mixed.
                 is_apart = is_folder(new) and is_within(start, os.path.dirname(new))
                 is_mixed = os.path.dirname(new) in mixed and not is_apart
-                if not is_mixed and spoilt.isdisjoint(_with_folders(path)):
+                if not is_mixed and spoilt.isdisjoint(with_folders(path)):
                     staying.add(path)
         # Empty folders would only make the script's `os.makedirs` fail next time.
         filled = {self.outermost_new(path) for path in staying if not is_folder(path)}
@@ -284,12 +284,6 @@ class Restorer:
 def _stamp_in_place(path: str) -> list[int]:
     """Empty if one of the path's folders has become a link, since it then names another file."""
     return stamp_of(path) if resolved(path) == path else []
-
-
-def _with_folders(path: str) -> Iterator[str]:
-    yield path
-    while path != (path := os.path.dirname(path)):
-        yield path
 
 
 def _overlap(ones: Collection[str], others: Collection[str]) -> bool:

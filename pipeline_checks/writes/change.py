@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -60,6 +60,13 @@ def resolved(path: str, follows: bool = False) -> str:
     if follows or name in (".", ".."):
         return os.path.realpath(path)
     return os.path.join(os.path.realpath(folder), name)
+
+
+def with_folders(path: str) -> Iterator[str]:
+    """The path, and then each folder above it."""
+    yield path
+    while path != (path := os.path.dirname(path)):
+        yield path
 
 
 def is_within(path: str, folder: str) -> bool:
